@@ -1,0 +1,9 @@
+"""From files to batches. In reading order:
+
+settings, sources   what the user asked for: paths, weights, splits
+indexed             Megatron's .bin/.idx token files
+order, blend        which window of which file is sample i
+corpus, loader      the samples of a run; a rank's micro-batches, read ahead
+dna                 Evo2's loss weights
+records, tokenizer, prepare, genome, cache    raw FASTA, text and JSONL into token files, once
+"""

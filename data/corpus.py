@@ -1,0 +1,268 @@
+"""The samples of a run. Sample i is a function of the data, the seed and i, so any rank can read any of them.
+
+Every kind of input becomes the same thing: for each split, a list of token files with their weights.
+Cost at start: a pass over each index and an excerpt of each .bin; the first time, also preparing and shuffling.
+"""
+
+import functools
+import sysconfig
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from data import dna
+from data.blend import blended_windows
+from data.cache import cached, digest, excerpt
+from data.indexed import Sequences, map_file, read_pair
+from data.prepare import split_by_tokens, tokenize, write_pair
+from data.records import file_format
+from data.settings import DataSettings
+from data.sources import SPLITS, Source, parse_data_path, parse_split, read_blend
+from data.tokenizer import Tokenizer
+from errors import UserError, require
+
+
+@dataclass(frozen=True)
+class LossRule:
+    """How a window becomes a sample; see `loader.make_batch`."""
+
+    eod: int = 0
+    dna: bool = False
+    renormalize: bool = True
+    mask_eod_inputs: bool = False
+    mask_eod_labels: bool = False
+    reset_positions: bool = False
+    reset_attention: bool = False
+
+
+class Order(Protocol):
+    def __len__(self) -> int: ...
+
+    def read(self, index: int) -> tuple[np.ndarray, str]: ...
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Segments, one after another. Each has an order of its own, so adding one never changes those before it."""
+
+    segments: Sequence[int]  # the number of samples in each
+    order: Callable[[int, int], Order]  # of a segment and a lap: an order shorter than its segment is drawn again
+    vocab_size: int
+    rule: LossRule
+    workers: int
+
+    def __len__(self) -> int:
+        return sum(self.segments)
+
+    def __getitem__(self, index: int) -> np.ndarray:  # [L+1]
+        if not 0 <= index < len(self):
+            raise IndexError(f"sample {index} of {len(self)}")
+        segment = 0
+        while index >= self.segments[segment]:
+            index -= self.segments[segment]
+            segment += 1
+        lap, index = divmod(index, len(self.order(segment, 0)))
+        window, file = self.order(segment, lap).read(index)
+        for token in (window.min(), window.max()):
+            if not 0 <= token < self.vocab_size:
+                raise UserError(
+                    f"{file} holds the token id {token}, outside the model's vocabulary of {self.vocab_size}; "
+                    "use the tokenizer that made the file, or raise --vocab-size"
+                )
+        return window
+
+
+@dataclass(frozen=True)
+class Corpus:
+    train: Samples
+    validation: Samples | None
+    summary: str
+    fingerprint: str
+    builtin: bool
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one source gives to one split."""
+
+    sequences: Sequences
+    weight: float | None
+    formats: frozenset[str]
+    content: str  # a digest of the tokens
+
+
+def open_corpus(
+    settings: DataSettings,
+    tokenizer: Tokenizer,
+    *,
+    seq_length: int,
+    vocab_size: int,
+    seed: int,
+    hyena: bool,
+    train_samples: Sequence[int],
+    validation_samples: int,
+) -> Corpus:
+    require(0 <= seed < 2**32, f"--seed {seed} is outside 0 to {2**32 - 1}")
+    name, splits = open_splits(settings, tokenizer)
+    rule = LossRule(
+        eod=tokenizer.eod,
+        dna=wants_dna_loss(settings, splits[0], hyena),
+        renormalize=settings.renormalize_loss,
+        mask_eod_inputs=settings.eod_mask_loss,
+        mask_eod_labels=settings.eod_pad_in_loss_mask,
+        reset_positions=settings.reset_position_ids,
+        reset_attention=settings.reset_attention_mask,
+    )
+    if rule.mask_eod_inputs or rule.mask_eod_labels or rule.reset_positions or rule.reset_attention:
+        for part in splits[0]:
+            check_eod(part.sequences, tokenizer.eod)
+
+    def samples(split: int, segments: Sequence[int]) -> Samples:
+        parts = splits[split]
+        weights = [part.weight for part in parts if part.weight] or None
+
+        @functools.lru_cache(len(segments) + 2)
+        def order(segment: int, lap: int) -> Order:
+            if settings.mock_data:
+                return MockOrder(seq_length, vocab_size, split, sum(segments[:segment]), segments[segment])
+            own_seed = (seed, segment, lap) if segment or lap else seed
+            files = [part.sequences for part in parts]
+            return blended_windows(files, weights, seq_length, segments[segment], own_seed, settings.cache_dir)
+
+        if not settings.mock_data:
+            check_size(settings, SPLITS[split], parts, seq_length)
+        for segment in np.flatnonzero(segments).tolist():
+            order(segment, 0)  # now, and not in the middle of training
+        return Samples(tuple(segments), order, vocab_size, rule, settings.workers)
+
+    validation = samples(1, [validation_samples]) if validation_samples else None
+    sizes = [f"{sum(p.sequences.count_tokens() for p in parts):,} {split}" for split, parts in zip(SPLITS, splits)]
+    summary = f"random tokens below {vocab_size}" if settings.mock_data else f"{name}: {', '.join(sizes)} tokens"
+    contents = [[(part.content, part.weight, digest(part.sequences.lengths)) for part in parts] for parts in splits]
+    return Corpus(
+        train=samples(0, train_samples),
+        validation=validation,
+        summary=summary + (", DNA loss" if rule.dna else ""),
+        fingerprint=digest(vocab_size if settings.mock_data else contents, seq_length, seed, rule),
+        builtin=not (settings.data_path or settings.dataset_config or settings.mock_data),
+    )
+
+
+@dataclass(frozen=True)
+class MockOrder:
+    seq_length: int
+    vocab_size: int
+    split: int
+    first: int
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def read(self, index: int) -> tuple[np.ndarray, str]:
+        random = np.random.default_rng([self.first + index, self.split] if self.split else self.first + index)
+        return random.integers(self.vocab_size, size=self.seq_length + 1), "the mock data"
+
+
+def open_splits(settings: DataSettings, tokenizer: Tokenizer) -> tuple[str, list[list[Part]]]:
+    """A name for the data, and the parts of each split."""
+    if settings.mock_data:
+        return "", [[], [], []]
+    if settings.dataset_config:
+        blend = read_blend(settings.dataset_config, settings.dataset_dir)
+        return settings.dataset_config, [[open_pair(source, [1.0])[0] for source in sources] for sources in blend]
+    shares = parse_split(settings.split)
+    if not settings.data_path:
+        return "Python's standard library", [[part] for part in open_builtin(tokenizer, shares)]
+    sources = parse_data_path(settings.data_path)
+    opened = [open_raw(s, shares, settings, tokenizer) if s.raw else open_pair(s, shares) for s in sources]
+    return describe([path for source in sources for path in source.paths]), [list(parts) for parts in zip(*opened)]
+
+
+def describe(paths: Sequence[Path]) -> str:
+    return str(paths[0]) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
+
+
+def open_pair(source: Source, shares: list[float]) -> list[Part]:
+    file = read_pair(source.paths[0])
+    content = digest(excerpt(file.tokens))
+    return [Part(run, source.weight, frozenset(["tokens"]), content) for run in file.split(shares)]
+
+
+def open_raw(source: Source, shares: list[float], settings: DataSettings, tokenizer: Tokenizer) -> list[Part]:
+    def build(folder: Path) -> None:
+        records = tokenize(source.paths, tokenizer, settings.json_key, folder / "records")
+        for split, spans in zip(SPLITS, split_by_tokens(records.whole(), shares)):
+            write_pair(folder / split, records, spans, records.as_document)
+        (folder / "digest").write_text(digest(map_file(str(records.path))))
+        records.path.unlink()
+
+    def stamp(path: Path) -> tuple:
+        """Any edit moves the change time. The excerpt catches one made within a tick of the file system's clock."""
+        status = path.stat()
+        blocks = max(2, 256 // len(source.paths))
+        content = digest(excerpt(map_file(str(path)), blocks, 2**12))
+        return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns, content
+
+    formats = frozenset(map(file_format, source.paths))
+    key = digest([stamp(path) for path in source.paths], shares, settings.json_key, tokenizer.to_json())
+    folder = cached(settings.cache_dir / f"tokens-{key}", build)
+    files = [read_pair(folder / split, describe(source.paths)) for split in SPLITS]
+    return [Part(file, source.weight, formats, (folder / "digest").read_text()) for file in files]
+
+
+def open_builtin(tokenizer: Tokenizer, shares: list[float]) -> list[Part]:
+    """The top-level modules of the standard library, a document each."""
+    paths = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
+    require(paths, "this Python has no source of its standard library to learn from; give --data-path")
+    eod = np.array(tokenizer.eod, tokenizer.dtype).tobytes()
+    documents = [tokens + eod for tokens in tokenizer.pack([path.read_bytes() for path in paths])]
+    sizes = np.array([len(document) for document in documents], np.int64)
+    tokens = np.frombuffer(b"".join(documents), tokenizer.dtype)
+    file = Sequences("Python's standard library", tokens, np.cumsum(sizes) - sizes, sizes // tokens.itemsize)
+    content = digest(tokens)
+    return [Part(run, None, frozenset(["text"]), content) for run in file.split(shares)]
+
+
+def wants_dna_loss(settings: DataSettings, parts: list[Part], hyena: bool) -> bool:
+    if settings.dna_loss is not None or not settings.uses_bytes:
+        return bool(settings.dna_loss)
+    votes = {kind == "fasta" or (kind == "tokens" and hyena) for part in parts for kind in part.formats}
+    require(len(votes) <= 1, "--data-path mixes DNA with other data; choose --dna-loss or --no-dna-loss for all of it")
+    if True not in votes:
+        return False
+    for file in (part.sequences for part in parts if len(part.sequences.tokens)):
+        require(
+            dna.looks_like_dna(excerpt(file.tokens, 16, 2**12)),
+            f"{file.name} does not look like DNA, and the DNA loss counts only A, C, G and T; "
+            "add --no-dna-loss to count every token, or --dna-loss to keep it",
+        )
+    return True
+
+
+def check_eod(file: Sequences, eod: int) -> None:
+    """Masks and resets would silently go by the wrong token if the file came from another tokenizer."""
+    lasts = [int(file[index][-1]) for index in range(min(len(file), 100)) if len(file[index])]
+    if len(lasts) >= 10 and len(set(lasts)) == 1 and lasts[0] not in (eod, dna.PAD):
+        raise UserError(
+            f"the documents of {file.name} end in id {lasts[0]}, but the tokenizer's end-of-document id is {eod}; "
+            "give the --tokenizer that made the file"
+        )
+
+
+def check_size(settings: DataSettings, split: str, parts: list[Part], seq_length: int) -> None:
+    way_out = f"add data, lower --seq-length, or give it more of --split {settings.split}"
+    if settings.dataset_config:
+        way_out = f"list enough {split} data in {settings.dataset_config}"
+    if split == "validation":
+        way_out += "; --limit-val-batches 0 turns validation off"
+    require(parts, f"there is no {split} split; {way_out}")
+    for file in (part.sequences for part in parts):
+        require(
+            file.count_tokens() > seq_length,
+            f"the {split} split of {file.name} has {file.count_tokens():,} tokens in {len(file):,} sequences, "
+            f"and one sample needs {seq_length + 1:,}; {way_out}",
+        )
