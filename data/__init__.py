@@ -2,6 +2,7 @@
 
 settings, sources   what the user asked for: paths, weights, splits
 indexed             Megatron's .bin/.idx token files
+parts               any input as the token files of each split
 order, blend        which window of which file is sample i
 corpus, loader      the samples of a run; a rank's micro-batches, read ahead
 dna                 Evo2's loss weights

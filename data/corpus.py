@@ -1,26 +1,23 @@
 """The samples of a run. Sample i is a function of the data, the seed and i, so any rank can read any of them.
 
-Every kind of input becomes the same thing: for each split, a list of token files with their weights.
-Cost at start: a pass over each index and an excerpt of each .bin; the first time, also preparing and shuffling.
+This file joins the pieces: the token files of each split, their order, and the rule that turns a window into a
+sample. It refuses, before the first step, whatever would make that rule or a validation meaningless.
 """
 
 import functools
-import sysconfig
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from data import dna
 from data.blend import blended_windows
-from data.cache import cached, digest, excerpt
-from data.indexed import Sequences, map_file, read_pair
-from data.prepare import split_by_tokens, tokenize, write_pair
-from data.records import file_format
+from data.cache import digest, excerpt
+from data.indexed import Sequences
+from data.parts import Part, open_splits
 from data.settings import DataSettings
-from data.sources import SPLITS, Source, parse_data_path, parse_split, read_blend
+from data.sources import SPLITS
 from data.tokenizer import Tokenizer
 from errors import UserError, require
 
@@ -82,16 +79,6 @@ class Corpus:
     summary: str
     fingerprint: str
     builtin: bool
-
-
-@dataclass(frozen=True)
-class Part:
-    """What one source gives to one split."""
-
-    sequences: Sequences
-    weight: float | None
-    formats: frozenset[str]
-    content: str  # a digest of the tokens
 
 
 def open_corpus(
@@ -165,66 +152,6 @@ class MockOrder:
     def read(self, index: int) -> tuple[np.ndarray, str]:
         random = np.random.default_rng([self.first + index, self.split] if self.split else self.first + index)
         return random.integers(self.vocab_size, size=self.seq_length + 1), "the mock data"
-
-
-def open_splits(settings: DataSettings, tokenizer: Tokenizer) -> tuple[str, list[list[Part]]]:
-    """A name for the data, and the parts of each split."""
-    if settings.mock_data:
-        return "", [[], [], []]
-    if settings.dataset_config:
-        blend = read_blend(settings.dataset_config, settings.dataset_dir)
-        return settings.dataset_config, [[open_pair(source, [1.0])[0] for source in sources] for sources in blend]
-    shares = parse_split(settings.split)
-    if not settings.data_path:
-        return "Python's standard library", [[part] for part in open_builtin(tokenizer, shares)]
-    sources = parse_data_path(settings.data_path)
-    opened = [open_raw(s, shares, settings, tokenizer) if s.raw else open_pair(s, shares) for s in sources]
-    return describe([path for source in sources for path in source.paths]), [list(parts) for parts in zip(*opened)]
-
-
-def describe(paths: Sequence[Path]) -> str:
-    return str(paths[0]) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
-
-
-def open_pair(source: Source, shares: list[float]) -> list[Part]:
-    file = read_pair(source.paths[0])
-    content = digest(excerpt(file.tokens))
-    return [Part(run, source.weight, frozenset(["tokens"]), content) for run in file.split(shares)]
-
-
-def open_raw(source: Source, shares: list[float], settings: DataSettings, tokenizer: Tokenizer) -> list[Part]:
-    def build(folder: Path) -> None:
-        records = tokenize(source.paths, tokenizer, settings.json_key, folder / "records")
-        for split, spans in zip(SPLITS, split_by_tokens(records.whole(), shares)):
-            write_pair(folder / split, records, spans, records.as_document)
-        (folder / "digest").write_text(digest(map_file(str(records.path))))
-        records.path.unlink()
-
-    def stamp(path: Path) -> tuple:
-        """Any edit moves the change time. The excerpt catches one made within a tick of the file system's clock."""
-        status = path.stat()
-        blocks = max(2, 256 // len(source.paths))
-        content = digest(excerpt(map_file(str(path)), blocks, 2**12))
-        return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns, content
-
-    formats = frozenset(map(file_format, source.paths))
-    key = digest([stamp(path) for path in source.paths], shares, settings.json_key, tokenizer.to_json())
-    folder = cached(settings.cache_dir / f"tokens-{key}", build)
-    files = [read_pair(folder / split, describe(source.paths)) for split in SPLITS]
-    return [Part(file, source.weight, formats, (folder / "digest").read_text()) for file in files]
-
-
-def open_builtin(tokenizer: Tokenizer, shares: list[float]) -> list[Part]:
-    """The top-level modules of the standard library, a document each."""
-    paths = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
-    require(paths, "this Python has no source of its standard library to learn from; give --data-path")
-    eod = np.array(tokenizer.eod, tokenizer.dtype).tobytes()
-    documents = [tokens + eod for tokens in tokenizer.pack([path.read_bytes() for path in paths])]
-    sizes = np.array([len(document) for document in documents], np.int64)
-    tokens = np.frombuffer(b"".join(documents), tokenizer.dtype)
-    file = Sequences("Python's standard library", tokens, np.cumsum(sizes) - sizes, sizes // tokens.itemsize)
-    content = digest(tokens)
-    return [Part(run, None, frozenset(["text"]), content) for run in file.split(shares)]
 
 
 def wants_dna_loss(settings: DataSettings, parts: list[Part], hyena: bool) -> bool:

@@ -50,8 +50,8 @@ def open_text(path: Path, errors: str) -> Iterator[tuple[TextIO, BinaryIO]]:
             decompress = DECOMPRESS.get(path.suffix.lower())
             with io.TextIOWrapper(decompress(raw) if decompress else raw, "utf-8-sig", errors) as file:
                 yield file, raw
-    except UnicodeError as error:
-        raise UserError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from None
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise UserError(f"cannot read {path}: {error}") from None
 
@@ -86,8 +86,8 @@ def fasta_pieces(file: TextIO, path: Path) -> Iterator[Piece]:
             rest = file.readline(2**20)
             require(len(rest) < 2**20, f"{path} has a header of over a million characters; is it FASTA?")
             block += rest
-        # The byte-order marks of files that were joined end to end stand before a ">".
-        fields = re.split(">(.*)", block.replace("\ufeff", "")) if ">" in block else [block.replace("\ufeff", "")]
+        block = block.replace("\ufeff", "")  # files joined end to end keep their byte-order marks
+        fields = re.split(">(.*)", block) if ">" in block else [block]  # lines, header, lines, header, ...
         for name, lines in zip([None, *fields[1::2]], fields[::2]):
             header = header if name is None else name
             if header is None:
@@ -102,16 +102,16 @@ def fasta_pieces(file: TextIO, path: Path) -> Iterator[Piece]:
 
 def text_pieces(file: TextIO, path: Path) -> Iterator[Piece]:
     name: str | None = path.name
-    rest = ""
+    text = ""
     while block := file.read(BLOCK):
         require("\0" not in block, f"{path} holds zero bytes, so it is binary or UTF-16; save it as UTF-8 text")
-        # Cut between a word and the space after it, where BPE cuts too.
-        word_end = re.match(r"(?s).*\w(?= )", block)
-        cut = word_end.end() if word_end else len(block)
-        yield name, (rest + block[:cut]).encode() if len(block) == BLOCK else (rest + block).encode()
-        name, rest = None, block[cut:] if len(block) == BLOCK else ""
-    if rest:
-        yield None, rest.encode()
+        if text:
+            word_end = re.match(r"(?s).*\w(?= )", text)  # cut between a word and a space, where BPE cuts too
+            cut = word_end.end() if word_end else len(text)
+            yield name, text[:cut].encode()
+            name, text = None, text[cut:]
+        text += block
+    yield name, text.encode()
 
 
 def jsonl_pieces(file: TextIO, path: Path, key: str) -> Iterator[Piece]:
@@ -126,4 +126,8 @@ def jsonl_pieces(file: TextIO, path: Path, key: str) -> Iterator[Piece]:
             raise UserError(f"{path}, line {count} is not JSON ({error}); JSONL has one object a line") from None
         if not isinstance(record, dict) or not isinstance(record.get(key), str):
             raise UserError(f"{path}, line {count} has no text under {key!r}: {line.strip()[:80]}; see --json-key")
-        yield f"line {count}", record[key].encode()
+        try:
+            text = record[key].encode()
+        except UnicodeError:
+            raise UserError(f"{path}, line {count} escapes half of a surrogate pair; remove that \\u escape") from None
+        yield f"line {count}", text

@@ -56,6 +56,8 @@ class BpeTokenizer:
     def __init__(self, definition: dict, eod_token: str | None) -> None:
         self.definition = definition | {"truncation": None, "padding": None}
         self.inner = import_tokenizers().Tokenizer.from_str(json.dumps(self.definition))
+        if hasattr(self.inner, "compile"):  # from version 1.0 on, only a compiled tokenizer encodes
+            self.inner = self.inner.compile()
         vocabulary = self.inner.get_vocab()
         found = [token for token in ([eod_token] if eod_token else USUAL_EOD_TOKENS) if token in vocabulary]
         require(found, f"the tokenizer has no {eod_token or 'known end-of-document token'}; name one by --eod-token")
