@@ -81,7 +81,7 @@ def digest(*parts: object) -> str:
     return total.hexdigest()[:20]
 
 
-def excerpt(array: np.ndarray, blocks: int = 256, size: int = 2**16) -> np.ndarray:
+def excerpt(array: np.ndarray, blocks: int, size: int = 4096) -> np.ndarray:
     """All of a small array, or evenly spaced blocks of a large one, from its first element to its last."""
     if len(array) <= blocks * size:
         return array

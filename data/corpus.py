@@ -163,7 +163,7 @@ def wants_dna_loss(settings: DataSettings, parts: list[Part], hyena: bool) -> bo
         return False
     for file in (part.sequences for part in parts if len(part.sequences.tokens)):
         require(
-            dna.looks_like_dna(excerpt(file.tokens, 16, 2**12)),
+            dna.looks_like_dna(excerpt(file.tokens, 16)),
             f"{file.name} does not look like DNA, and the DNA loss counts only A, C, G and T; "
             "add --no-dna-loss to count every token, or --dna-loss to keep it",
         )

@@ -62,7 +62,7 @@ def describe(paths: Sequence[Path]) -> str:
 
 def open_pair(source: Source, shares: list[float]) -> list[Part]:
     file = read_pair(source.paths[0])
-    content = digest(excerpt(file.tokens))
+    content = digest(file.tokens if file.tokens.nbytes <= 2**24 else excerpt(file.tokens, 64))
     return [Part(run, source.weight, frozenset(["tokens"]), content) for run in file.split(shares)]
 
 
@@ -79,7 +79,7 @@ def open_raw(source: Source, shares: list[float], settings: DataSettings, tokeni
         """Any edit moves the change time. The excerpt catches one made within a tick of the file system's clock."""
         status = path.stat()
         blocks = max(2, 256 // len(source.paths))
-        content = digest(excerpt(map_file(str(path)), blocks, 2**12))
+        content = digest(excerpt(map_file(str(path)), blocks))
         return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns, content
 
     formats = frozenset(map(file_format, source.paths))

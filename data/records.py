@@ -39,7 +39,10 @@ def file_format(path: Path) -> str:
     if suffix in FASTA_SUFFIXES | JSONL_SUFFIXES:
         return "fasta" if suffix in FASTA_SUFFIXES else "jsonl"
     with open_text(path, errors="replace") as (file, _):
-        return "fasta" if re.match(r"\s*(>.*\n\s*)+[A-Za-z*-]+[ \t]*(\n|$)", file.read(4096)) else "text"
+        head = file.read(4096).strip()
+    lines = [line.strip() for line in head.split("\n") if line.strip() and not line.startswith(">")]
+    is_fasta = head.startswith(">") and lines and not "".join(lines).encode().translate(None, FASTA_LETTERS)
+    return "fasta" if is_fasta else "text"
 
 
 @contextmanager

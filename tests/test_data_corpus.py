@@ -125,9 +125,10 @@ def test_a_new_segment_keeps_the_earlier_ones_and_does_not_replay_them(paths):
 
 def test_files_without_weights_are_shuffled_anew_after_an_epoch(tmp_path):
     paths = [write_pair(tmp_path / name, np.split(np.arange(81) + 100 * n, 9)) for n, name in enumerate("ab")]
-    got = windows(corpus(*paths, length=4, split="1", train=[80]).train)
-    assert got[:40] != got[40:]
-    assert all(len({token for window in epoch for token in window}) == 162 for epoch in (got[:40], got[40:]))
+    got = windows(corpus(*paths, length=4, split="1", train=[120]).train)
+    epochs = [got[:40], got[40:80], got[80:]]
+    assert epochs[0] != epochs[1] != epochs[2]
+    assert all(len({token for window in epoch for token in window}) == 162 for epoch in epochs)
 
 
 def test_mock_data_is_upstreams_and_validation_is_apart():
@@ -255,7 +256,10 @@ def test_a_lone_chromosome_validates_on_bases_that_it_never_trains_on(tmp_path):
 
 
 def test_dna_loss_follows_the_data_unless_it_is_set(tmp_path):
-    fasta, prose = write(tmp_path / "a.txt", ">a\n" + "ACGT" * 50), write(tmp_path / "b.txt", "> So we say.\nYes." * 20)
+    fasta, prose = (
+        write(tmp_path / "a.txt", ">a\n" + "ACGT" * 50),
+        write(tmp_path / "b.txt", "> So we say.\nYes\nand no.\n" * 20),
+    )
     tokens = write_pair(tmp_path / "c", [np.array(list(b"ACGT" * 50))])
     protein = write(tmp_path / "d.fa", ">p\n" + "MKVLAAGIVSLLPEWQRH" * 9)
     on = [corpus(fasta), corpus(tokens, split="1", hyena=True), corpus(fasta, prose, dna_loss=True)]
@@ -289,6 +293,15 @@ def test_the_fingerprint_follows_content_and_order_but_not_place_or_time(tmp_pat
     assert corpus(copies[0]).fingerprint == corpus(copies[1]).fingerprint
 
 
+def test_the_fingerprint_of_a_large_file_sees_both_its_ends(tmp_path):
+    prints = set()
+    for first, last in [(0, 0), (1, 0), (0, 1)]:
+        tokens = np.zeros(2**24 + 1, np.uint8)
+        tokens[[0, -1]] = first, last
+        prints.add(corpus(write_pair(tmp_path / "large", [tokens]), split="1", length=4096).fingerprint)
+    assert len(prints) == 3
+
+
 def test_an_edited_file_never_gets_its_old_tokens(tmp_path):
     path = write(tmp_path / "a.fa", ">a\n" + "A" * 200)
     before, status = corpus(path), path.stat()
@@ -296,6 +309,13 @@ def test_an_edited_file_never_gets_its_old_tokens(tmp_path):
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     after = corpus(path)
     assert set(sum(windows(after.train), [])) == {0, ord("C")} and after.fingerprint != before.fingerprint
+
+
+def test_another_split_or_key_never_gets_the_old_tokens(tmp_path):
+    path = write(tmp_path / "a.jsonl", '{"text": "aaaa", "title": "b"}\n' * 100)
+    assert "450 train" in corpus(path).summary
+    assert "250 train" in corpus(path, split="1,1").summary
+    assert "180 train" in corpus(path, json_key="title").summary
 
 
 def test_machines_with_caches_of_their_own_agree_and_reuse_them(tmp_path, monkeypatch):

@@ -69,6 +69,13 @@ def test_the_piece_after_one_too_long_for_a_tag_is_a_tag():
     assert batch_of("A" + "C" * 3000 + "|Gata|TT").weights[0].tolist() == [1] * 3000 + [0] * 6 + [1] * 2
 
 
+@pytest.mark.parametrize(
+    ("after", "opens"), [(";p__None", True), ("r__X", True), ("R", True), (";", True), ("A", False)]
+)
+def test_what_follows_the_first_bar_decides_whether_it_opens_a_tag(after, opens):
+    assert batch_of("AGATA|" + after).weights[0, :4].tolist() == [opens] * 4
+
+
 def test_ids_above_the_bytes_never_count_as_bases():
     window = np.array([[65] * 2100 + [256 + 65]])
     assert make_batch(window, LossRule(dna=True)).weights[0, -2:].tolist() == [1, 0]

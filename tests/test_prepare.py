@@ -157,6 +157,12 @@ def test_a_split_gives_each_token_to_one_side_in_the_given_shares(seed):
     assert (reached == lengths).all()
 
 
+def test_no_genome_lands_whole_in_a_split_however_many_there_are():
+    lengths = np.full(5000, 30_000)
+    _, _, test = split_by_tokens(np.stack([np.arange(5000), 0 * lengths, lengths], axis=1), [0.9, 0.05, 0.05])
+    assert test.tolist() == [[genome, 28_500, 30_000] for genome in range(5000)]
+
+
 def test_short_records_stay_whole_and_each_part_of_the_input_is_validated():
     run("".join(f'{{"text": "{number:04}"}}\n' for number in range(2000)), "--split 9,1", "a.jsonl")
     train, validation = ([int(text[:-1]) for text in documents(f"out/x_{split}")] for split in ("train", "validation"))

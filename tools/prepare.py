@@ -162,7 +162,7 @@ def filter_records(options: argparse.Namespace, records: Records) -> tuple[np.nd
     """The spans of the records that stay, and a count of the others."""
     spans, empty = records.whole(), records.lengths == 0
     skip = empty & options.drop_empty_sequences
-    summary = f"Read {len(spans):,} records"
+    summary = f"Read {plural(len(spans), 'record')}"
     if empty.any():
         summary += f"; {empty.sum():,} empty " + ("skipped" if skip.any() else "kept (see --drop-empty-sequences)")
     if options.nnn_filter:
@@ -174,7 +174,11 @@ def filter_records(options: argparse.Namespace, records: Records) -> tuple[np.nd
 
 
 def describe(prefix: Path, lengths: np.ndarray) -> str:
-    return f"Wrote {prefix}.bin and .idx: {len(lengths):,} documents, {lengths.sum():,} tokens"
+    return f"Wrote {prefix}.bin and .idx: {plural(len(lengths), 'document')}, {lengths.sum():,} tokens"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
 
 
 def move_into(folder: Path, draft: Path) -> None:
