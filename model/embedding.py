@@ -1,0 +1,71 @@
+"""Tokens to vectors. Each TP rank holds some of the vocabulary's rows and answers with zeros for the others."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from model.batch import MicroBatch
+from model.linear import now_or_later
+from model.settings import ModelSettings
+from parallel.collectives import Group, Pair
+from parallel.pipeline import Deferred
+from parallel.shard import Shard, normal
+from parallel.tensor import TensorParallel
+from precision.fused import widen
+
+ROW_MULTIPLE = 64  # rows per rank are padded to this for the matmul's sake; no token or softmax sees the padding
+
+
+def vocabulary_matrix(settings: ModelSettings, tp: Group, tied: Group | None) -> nn.Parameter:
+    shape, init = (settings.vocabulary, settings.hidden_size), normal(settings.input_std)
+    return Shard(
+        shape, init, tp, 0, multiple=ROW_MULTIPLE, tied=tied, partial=True, matrix=True, decay=True
+    ).parameter()
+
+
+class Embedding(nn.Module):
+    def __init__(self, settings: ModelSettings, weight: nn.Parameter, tp: TensorParallel) -> None:
+        super().__init__()
+        self.weight, self.tp, self.dropout = weight, tp, settings.hidden_dropout
+        self.positions = None
+        if settings.position_embedding_type == "learned_absolute":
+            shape = (settings.max_position_embeddings or settings.seq_length, settings.hidden_size)
+            shard = Shard(
+                shape, normal(settings.input_std), tp.group, partial=tp.sequence_parallel, matrix=True, decay=True
+            )
+            self.positions = shard.parameter()
+
+    def forward(self, batch: MicroBatch) -> tuple[Tensor]:
+        tp, (_, residual) = self.tp, batch.stream
+        rows = batch.tokens.flatten() - tp.group.rank * len(self.weight)  # [T]
+        if tp.group.size == 1:
+            x = _Lookup.apply(rows, self.weight, batch.deferred)  # [T, d]
+        else:
+            mine = (rows >= 0) & (rows < len(self.weight))
+            x = _Lookup.apply(rows * mine, self.weight, batch.deferred) * mine[:, None]
+            x = Pair.apply(x, lambda x: tp.collect(x.clone()), tp.spread)  # [T/tp or T, d]
+        x = x.to(residual)
+        if self.positions is not None:
+            positions = batch.positions
+            if positions is None:
+                positions = (torch.arange(batch.tokens.size(1), device=x.device) + batch.offset).expand_as(batch.tokens)
+            x = x + _Lookup.apply(tp.own_tokens(positions.flatten()), self.positions, batch.deferred)
+        return (F.dropout(x, batch.dropout(self.dropout, "embedding", tp.token_rank)),)
+
+
+class _Lookup(torch.autograd.Function):
+    """weight[rows], with a weight gradient that behaves like a linear's: summed in fp32, now or later."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, deferred: Deferred | None) -> Tensor:
+        ctx.rows, ctx.weight, ctx.deferred = rows, weight, deferred
+        return F.embedding(rows, weight)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[None, None, None]:
+        rows, grad = ctx.rows, ctx.weight.grad
+        scatter = torch.ops.aten.embedding_dense_backward  # sorts the rows first, so its sums are repeatable
+        now_or_later(lambda: grad.add_(scatter(widen(dy), rows, len(grad), -1, False)), ctx.deferred)
+        return None, None, None

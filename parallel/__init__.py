@@ -1,0 +1,1 @@
+"""How one training step is spread over ranks. Start with grid.py, then collectives.py, then any axis."""

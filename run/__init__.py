@@ -1,0 +1,1 @@
+"""What surrounds the loop: settings, starting ranks, putting the parts together, and logs."""

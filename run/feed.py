@@ -1,0 +1,50 @@
+"""From the loader's samples to micro-batches on this rank's device, cut to its piece of each sequence."""
+
+from collections.abc import Generator
+from contextlib import closing
+
+import torch
+from torch import Tensor
+
+from data import loader
+from data.corpus import Samples
+from model.batch import MicroBatch
+from parallel.grid import Grid
+from precision.policy import Policy
+from run.settings import Settings
+
+
+def feed(
+    samples: Samples, steps: range, s: Settings, grid: Grid, training: bool
+) -> Generator[tuple[list[MicroBatch], Tensor], None, None]:
+    """For each step: this rank's micro-batches, and the whole global batch's count, by which its loss is divided."""
+    length = s.seq_length // grid.cp.size
+    offset = grid.cp.rank * length
+    tokens = s.micro_batch * length // (grid.tp.size if s.sequence_parallel else 1)
+    stream = (tokens, s.hidden_size), Policy.of(s).residual
+
+    def piece(x: Tensor) -> Tensor:  # [B, L] -> [B, L/cp]
+        return x[:, offset : offset + length].to(grid.device, non_blocking=True).contiguous()
+
+    def micro_batch(b: loader.Batch, step: int, index: int) -> MicroBatch:
+        positions = None if b.positions is None else piece(b.positions)
+        place = (s.seed, step, index * grid.dp_size + grid.dp_rank, grid.cp.rank) if training else None
+        return MicroBatch(
+            piece(b.tokens), piece(b.labels), piece(b.weights), positions, b.documents, offset, stream, place
+        )
+
+    source = loader.batches(
+        samples,
+        first_sample=steps.start * s.batch,
+        steps=len(steps),
+        global_batch_size=s.batch,
+        micro_batch_size=s.micro_batch,
+        dp_rank=grid.dp_rank,
+        dp_size=grid.dp_size,
+        pin_memory=grid.device.type == "cuda",
+    )
+    with closing(source):
+        for step, batches in zip(steps, source):
+            count = torch.full((), sum(b.count for b in batches), dtype=torch.float64, device=grid.device)
+            count = grid.world.all_reduce(count).wait() / s.model_parallel_size  # so many ranks read each sample
+            yield [micro_batch(b, step, index) for index, b in enumerate(batches)], count

@@ -1,0 +1,161 @@
+"""From what users type to `Settings`: defaults, then the --model-size preset, then --config, then flags.
+
+Flags and YAML values alike arrive as text and are converted by the field's type. So `3e-4` is a number and `no` is
+not mistaken for a boolean, whatever YAML's own rules say.
+"""
+
+import argparse
+import difflib
+import math
+import os
+import typing
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+import yaml
+
+from errors import UserError, require
+from run.settings import GROUPS, Settings
+
+CONFIGS = Path(__file__).resolve().parent.parent / "configs"
+HINTS = typing.get_type_hints(Settings)
+BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def load(given: Mapping[str, Any]) -> Settings:
+    """`given` holds settings by name, and may name a `config` file and a `model_size`."""
+    flags = dict(given)
+    config = flags.pop("config", None)
+    from_file = read_yaml(Path(config)) if config else {}
+    inherited = from_file.pop("model_size", None)
+    layers = [*_preset(flags.pop("model_size", None) or inherited), (f"{config}: ", from_file), ("", flags)]
+
+    values: dict[str, Any] = {}
+    for source, layer in layers:
+        layer = {name: _setting(name, value, source) for name, value in layer.items()}
+        if layer.get("grad_acc_batches"):
+            values.pop("global_batch_size", None)  # two ways to say one thing: the later wins
+        values |= layer
+    return Settings(**values)
+
+
+def _preset(name: Any) -> list[tuple[str, dict[str, Any]]]:
+    """A file of configs/, after those that it builds on."""
+    if not name:
+        return []
+    presets = {path.stem.removeprefix("evo2-"): path for path in sorted(CONFIGS.glob("*.yaml"))}
+    path = presets.get(str(name).lower().removeprefix("evo2-"))
+    if path is None:
+        raise UserError(f"--model-size {name} is not a preset; choose from {', '.join(presets)}")
+    values = read_yaml(path)
+    return [*_preset(values.pop("model_size", None)), (f"{path}: ", values)]
+
+
+class _TextLoader(yaml.BaseLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        mapping = {}
+        for key, value in node.value:
+            name = str(key.value).lower().replace("-", "_")
+            if name in mapping:
+                raise yaml.MarkedYAMLError(problem=f"{name} is set twice", problem_mark=key.start_mark)
+            mapping[name] = self.construct_object(value, deep=True)
+        return mapping
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        with path.expanduser().open("rb") as file:
+            values = yaml.load(file, _TextLoader) or {}
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    require(isinstance(values, dict), f"{path} must hold lines of the form `name: value`")
+    return values
+
+
+def _setting(name: str, value: Any, source: str) -> Any:
+    require(name in HINTS, f"{source}{name} is not a setting{suggestion(name, HINTS)}")
+    return convert(value, HINTS[name], f"{source}{name}" if source else flag(name))
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f"; did you mean {close[0]}?" if close else "; see --help"
+
+
+def _unwrap(hint: Any) -> tuple[Any, bool]:
+    """`int | None` -> (int, True)"""
+    if get_origin(hint) in (UnionType, typing.Union):
+        return next(arg for arg in get_args(hint) if arg is not NoneType), True
+    return hint, False
+
+
+def convert(value: Any, hint: Any, name: str) -> Any:
+    kind, optional = _unwrap(hint)
+    if optional and (value is None or (isinstance(value, str) and value.lower() in ("", "~", "null", "none"))):
+        return None
+    if get_origin(kind) is list:
+        (item,) = get_args(kind)
+        items = value if isinstance(value, list | tuple) else [value]
+        if item is int:  # also 6,6,7 or `6 6 7`
+            items = [word for entry in items for word in str(entry).replace(",", " ").split()]
+        return [convert(entry, item, name) for entry in items]
+
+    require(isinstance(value, str | int | float | os.PathLike), f"{name} takes a single value, not {value!r}")
+    text = str(value).strip()
+    if kind is str:
+        return text
+    if kind is bool or get_origin(kind) is Literal:
+        choices = BOOLEANS if kind is bool else {choice.lower(): choice for choice in get_args(kind)}
+        expected = "true or false" if kind is bool else "one of " + ", ".join(get_args(kind))
+        require(text.lower() in choices, f"{name} is {text!r}, but must be {expected}")
+        return choices[text.lower()]
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    valid = 0 <= number < math.inf and (kind is float or (number.is_integer() and number < 2**53))
+    require(valid, f"{name} is {text!r}, but must be a {'whole ' * (kind is int)}number, 0 or more")
+    return kind(number)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}; see --help")
+
+
+def read_flags(argv: list[str]) -> dict[str, Any]:
+    """The settings that the command line names, still as text."""
+    description = "Train GPT, Llama or Evo2. With no arguments: a tiny model on Python's standard library."
+    parser = _Parser(
+        usage="%(prog)s [--config FILE] [--SETTING VALUE ...]", description=description, allow_abbrev=False
+    )
+    parser.argument_default = argparse.SUPPRESS
+    parser.add_argument("--config", metavar="FILE", help="a YAML file of settings; flags beat it")
+    parser.add_argument("--model-size", metavar="NAME", help="a preset of configs/, such as 1b; --config beats it")
+    known = ["--config", "--model-size"]
+    for title, group in GROUPS.items():
+        section = parser.add_argument_group(title)
+        for name, annotated in typing.get_type_hints(group, include_extras=True).items():
+            (kind, _), text, default = _unwrap(HINTS[name]), get_args(annotated)[1], getattr(Settings, name, None)
+            options: dict[str, Any] = {"metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
+            if kind is bool:
+                options = {"action": argparse.BooleanOptionalAction}
+            elif get_origin(kind) is Literal:
+                options = {"metavar": "|".join(get_args(kind))}
+            elif get_origin(kind) is list:
+                options = {"metavar": "ITEM", "nargs": "+", "action": "extend"}
+            text += "" if default is None else f" (default: {default})"
+            section.add_argument(flag(name), help=text.replace("%", "%%"), **options)
+            known.append(flag(name))
+    flags, unknown = parser.parse_known_args(argv)
+    if unknown:
+        raise UserError(f"{unknown[0]} is not an option{suggestion(unknown[0].split('=')[0], known)}")
+    return vars(flags)

@@ -1,0 +1,1 @@
+"""The `plait` command's verbs."""
