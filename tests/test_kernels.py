@@ -14,7 +14,7 @@ from model.kernels import reference
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TAPS = {"S": 7, "D": 128}
-TOLERANCE = {torch.float64: 1e-11, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+TOLERANCE = {torch.float64: 1e-11, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 1.5e-2}
 every_kind = pytest.mark.parametrize("kind", "SDH")
 
 

@@ -56,13 +56,6 @@ def convolve(x, neighbour, blocks, DIRECTION: tl.constexpr, FORMAT: tl.constexpr
     return tiles.flat(total.reshape(2, 8, CHUNK).permute(1, 0, 2)), windows
 
 
-@triton.jit
-def store_state(final, inputs, z, t, K: tl.constexpr):
-    """Store this tile's part of the outgoing state; t counts from the end of the sequence."""
-    tiles.store_halo(final, inputs, t)
-    store(final + HALO, t + K - 1, K - 1, z)
-
-
 @tiles.kernel
 def forward(
     projected, featurizer, skip, state, taps, y, final, batch, length, group_width,
@@ -73,12 +66,11 @@ def forward(
     weights, skip_weight = tiles.load_weights(featurizer, skip, channel)
     blocks = toeplitz_blocks(taps + channel // group_width * K, K, FORMAT)
     final += row * (HALO + K - 1)
-    t, z = tl.arange(0, TILE) - TILE, tl.zeros([TILE], tl.float32)
+    recent = tl.zeros([TILE], tl.float32)  # the latest TILE values of z, that of position t at t % TILE
     if state is not None:
         state += row * (HALO + K - 1)
-        z = load(state + HALO, t + K - 1, K - 1)
-    before, dealt_before = load_inputs(projected, streams, state, -TILE, length, ALIGN), deal(z, FORMAT)
-    store_state(final, before, z, t - length, K)  # a short sequence passes some of the old state on
+        recent = load(state + HALO, tl.arange(0, TILE) - TILE + K - 1, K - 1)
+    before, dealt_before = load_inputs(projected, streams, state, -TILE, length, ALIGN), deal(recent, FORMAT)
 
     for start in tl.range(0, length, TILE, num_stages=5):
         t = start + tl.arange(0, TILE)
@@ -88,9 +80,11 @@ def forward(
         dealt = deal(z, FORMAT)
         filtered, _ = convolve(dealt, dealt_before, blocks, 1, FORMAT)
         store(y + row * length, t, length, x1 * (filtered + skip_weight * z))
-        if start + TILE >= length - K:
-            store_state(final, inputs, z, t - length, K)
-        before, dealt_before = inputs, dealt
+        before, dealt_before, recent = inputs, dealt, tl.where(t < length, z, recent)
+
+    tiles.store_halo(final, projected, streams, state, length)
+    age = (length - 1 - tl.arange(0, TILE)) & (TILE - 1)
+    store(final + HALO, -age + K - 2, K - 1, recent)
 
 
 @tiles.kernel

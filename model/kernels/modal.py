@@ -100,7 +100,6 @@ def forward(
         state += row * (HALO + MODES)
         modes = tl.load(state + HALO + mode)
     before, z = load_inputs(projected, streams, state, -TILE, length, ALIGN), tl.zeros([TILE], tl.float32)
-    tiles.store_halo(final, before, tl.arange(0, TILE) - TILE - length)
 
     for start in tl.range(0, length, TILE, num_stages=5):
         t = start + tl.arange(0, TILE)
@@ -110,10 +109,9 @@ def forward(
         z = x2 * v
         filtered, _, _, modes = convolve(z, modes, within, write, read, log_pole, 0, FORMAT)
         store(y + row * length, t, length, x1 * (filtered + skip_weight * z))
-        if start + TILE > length - 2:
-            tiles.store_halo(final, inputs, t - length)
         before = inputs
 
+    tiles.store_halo(final, projected, streams, state, length)
     # The sequence may end anywhere in its last tile, so the outgoing modes are summed up from that tile's start.
     tl.debug_barrier()
     last = (length - 1) // TILE * TILE

@@ -140,10 +140,14 @@ def load_inputs(projected, streams, state, start, length, ALIGN: tl.constexpr):
 
 
 @triton.jit
-def store_halo(final, inputs, t):
-    """Store whichever of the last two inputs these tiles hold; t counts from the end of the sequence."""
+def store_halo(final, projected, streams, state, length):
+    """Copy the last two inputs of each stream to the outgoing state."""
+    i = tl.arange(0, 2)
     for stream in tl.static_range(3):
-        store(final + 2 * stream, t + 2, 2, inputs[stream])
+        x = load(projected + streams[stream], length - 2 + i, length).to(tl.float32)
+        if state is not None:  # at length 1, one of them is in the incoming state
+            x += load(state + 2 * stream, length + i, 2)
+        tl.store(final + 2 * stream + i, x)
 
 
 @triton.jit
