@@ -2,14 +2,11 @@
 
 import sys
 import traceback
+from typing import NoReturn
 
 
 class UserError(Exception):
     """Its message names the setting or file, the offending value, and a way out."""
-
-
-class RankLost(Exception):
-    """Another process of the run is gone."""
 
 
 def require(condition: object, message: str) -> None:
@@ -17,14 +14,16 @@ def require(condition: object, message: str) -> None:
         raise UserError(message)
 
 
-def exit_status(error: BaseException) -> int:
-    return 2 if isinstance(error, UserError) else 130 if isinstance(error, KeyboardInterrupt) else 1
+def describe(error: BaseException, heading: str = "") -> tuple[int, str]:
+    """The exit status, and what to tell the user."""
+    if isinstance(error, UserError):
+        return 2, f"error: {error}\n"
+    if isinstance(error, KeyboardInterrupt):
+        return 130, ""
+    return 1, heading + "".join(traceback.format_exception(error))
 
 
-def explain(error: BaseException, heading: str = "") -> int:
-    """Tell the user, and return the exit status."""
-    if isinstance(error, UserError | RankLost):
-        print(f"error: {error}", file=sys.stderr, flush=True)
-    elif not isinstance(error, KeyboardInterrupt):
-        print(heading + "".join(traceback.format_exception(error)), file=sys.stderr, flush=True)
-    return exit_status(error)
+def end(error: BaseException) -> NoReturn:
+    status, text = describe(error)
+    print(text, end="", file=sys.stderr)
+    sys.exit(status)

@@ -4,80 +4,105 @@
     python train.py --devices 4 --tensor-parallel-size 2  the same result from four ranks
     torchrun --nproc-per-node 8 train.py --config configs/evo2-7b.yaml --data-path genomes.fa.gz
 
-Every rank runs this file, and every layout runs the same loop.
+Every rank runs this file, and every layout runs the same loop. To resume, run the same command again.
 """
 
 import math
 import sys
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from data.corpus import Samples, open_corpus
-from data.tokenizer import Tokenizer, load_tokenizer
+from data.corpus import Samples
+from data.tokenizer import Tokenizer
 from errors import UserError, require
 from parallel.grid import Grid
 from parallel.pipeline import Pipeline
 from precision.adamw import AdamW, learning_rate
-from run.build import build, show_sample
-from run.feed import feed
+from run.build import build, make_scaler, show_sample
+from run.checkpoints import Checkpoints, open_checkpoints
+from run.feed import feed, open_data
 from run.launch import exit_with, find_place, join, start_ranks
 from run.log import Log
 from run.parse import load, read_flags
-from run.resolve import resolve
+from run.resolve import choose_tokenizer, resolve
 from run.settings import Settings
+from run.state import State
+from run.stop import Stop, on_sigterm
+
+FUTILE_STEPS = 10  # fp16 gives up after so many overflows in a row at its lowest scale; other formats after one
 
 
-def train(s: Settings, grid: Grid, tokenizer: Tokenizer) -> None:
-    corpus = open_corpus(
-        s,
-        tokenizer,
-        seq_length=s.seq_length,
-        vocab_size=s.vocabulary,
-        seed=s.seed,
-        hyena=s.has_hyena,
-        train_samples=[s.max_steps * s.batch],
-        validation_samples=(s.max_steps // s.validation_interval + 1) * s.limit_val_batches * s.batch,
-    )
-    store, pipeline = build(s, grid)  # this rank's parameters, and what runs its layers
-    optimizer = AdamW(store.trainable, s)
-    log = Log(s, grid, corpus.summary)
+def train(s: Settings, grid: Grid, tokenizer: Tokenizer, checkpoints: Checkpoints, stop: Stop) -> None:
+    progress = checkpoints.progress
+    corpus = open_data(s, tokenizer, progress.segments, progress.validation_samples)
+    store, pipeline, fp8 = build(s, grid)  # who holds this rank's parameters, and who runs its layers
+    optimizer, scaler = AdamW(store.trainable, s), make_scaler(s)
+    origin = checkpoints.restore(State(store, optimizer, scaler, fp8), corpus)
+    log = Log(s, grid, progress.step, corpus.summary, origin)
 
-    with closing(feed(corpus.train, range(s.max_steps), s, grid, training=True)) as steps:
-        for step, (batches, count) in enumerate(steps, start=1):
+    steps = range(progress.step, s.last_step)
+    with closing(feed(corpus.train, progress.samples, steps, s, grid, training=True)) as data:
+        for step, (batches, count) in enumerate(data, start=steps.start + 1):
             # Forward and backward. Each layer's gradients leave for the other ranks as soon as they are complete.
+            if fp8:
+                fp8.start_step()
             store.zero_grads()
-            loss = pipeline.run(batches, scale=reciprocal(count))
+            loss = pipeline.run(batches, scale=scaler.scale * reciprocal(count))
             store.finish_grads()
 
-            # Clip and update. Each rank updates its shard; the next forward pass gathers the new weights.
-            grad_norm = store.grad_norm()
+            # Unscale, clip and update. Each rank updates its shard; the next forward pass gathers the new weights.
+            grad_norm = store.grad_norm() / scaler.scale
             lr = learning_rate(step - 1, s.max_steps, s)
-            optimizer.step(lr, grad_norm)
+            checkpoints.wait_for_copy()
+            optimizer.step(lr, grad_norm, scaler.scale)
+            if fp8:
+                fp8.finish_step(grid.world)
 
-            # Only here does the host wait for the device.
+            # Only here does the host wait for the device. An update that overflowed has skipped itself.
             metrics = {"loss": mean(loss, count, grid), "grad_norm": grad_norm.item(), "lr": lr}
+            overflow = not math.isfinite(metrics["grad_norm"])
+            if scaler.enabled:
+                metrics |= {"loss_scale": scaler.scale, "skipped": overflow}
+            scaler.update(overflow)
             require(
-                math.isfinite(metrics["grad_norm"]),
+                scaler.futile_steps < (FUTILE_STEPS if scaler.enabled else 1),
                 f"the gradient of step {step} is not finite (loss {metrics['loss']:.4g}); try a lower --lr than {s.lr}",
             )
-            if corpus.validation and (step % s.validation_interval == 0 or step == s.max_steps):
+
+            # Validate, log, save.
+            if corpus.validation and s.due(step, s.validation_interval):
                 with log.off_the_clock():
-                    metrics["val_loss"] = validate(s, grid, pipeline, corpus.validation)
+                    hurry = lambda: stop.urgent(checkpoints.seconds_per_save)  # noqa: E731
+                    metrics |= validate(s, grid, pipeline, corpus.validation, hurry)
+            progress.advance(s.batch, metrics.get("val_loss"))
             log.step(step, metrics)
+            reason = stop.reason(step, checkpoints.seconds_per_save)
+            if reason or s.due(step, s.save_interval or s.validation_interval):
+                checkpoints.save()
+            if reason and step < s.max_steps:
+                log.say(f"stopping after step {step} for {reason}")
+                return
 
-    if corpus.builtin:
-        show_sample(s, store, tokenizer)
+    if progress.step >= s.max_steps:
+        require(optimizer.updates > 0 or not steps, "every step overflowed; train longer, or lower --init-loss-scale")
+        if corpus.builtin:
+            show_sample(s, store, tokenizer)
 
 
-def validate(s: Settings, grid: Grid, pipeline: Pipeline, samples: Samples) -> float:
-    """The loss on the validation split's first batches, the same ones each time."""
-    with closing(feed(samples, range(s.limit_val_batches), s, grid, training=False)) as steps:
-        losses, counts = zip(*((pipeline.run(batches), count) for batches, count in steps))
-    return mean(torch.stack(losses).sum(), torch.stack(counts).sum(), grid)
+def validate(s: Settings, grid: Grid, pipeline: Pipeline, samples: Samples, hurry: Callable[[], bool]) -> dict:
+    """The loss on the validation split's first batches, the same ones each time; nothing if told to hurry."""
+    totals = torch.zeros(2, dtype=torch.float64, device=grid.device)
+    with closing(feed(samples, 0, range(s.limit_val_batches), s, grid, training=False)) as data:
+        for batches, count in data:
+            if hurry():
+                return {}
+            totals += torch.stack([pipeline.run(batches), count])
+    return {"val_loss": mean(totals[0], totals[1], grid)}
 
 
 def mean(loss: Tensor, count: Tensor, grid: Grid) -> float:
@@ -92,17 +117,17 @@ def reciprocal(count: Tensor) -> Tensor:
 
 def main(settings: Settings | Mapping[str, Any]) -> None:
     """Run to the end; for instance, `main({"config": "configs/gpt-124m.yaml", "lr": 3e-4})`."""
+    started = time.monotonic()
     s = load(vars(settings) if isinstance(settings, Settings) else settings)
-    s.check_data()
-    tokenizer = load_tokenizer(s)
-    s.vocab_size = s.vocab_size or tokenizer.vocab_size
-    place = find_place(s)
-    s = resolve(s, place.world_size, place.ranks_per_node)
+    tokenizer, place = choose_tokenizer(s), find_place(s)
+    s = resolve(s, place.world_size, place.ranks_per_node, tokenizer.vocab_size)
     if place.world_size > 1 and place.rendezvous is None:
         start_ranks(s, place.world_size)
         return
     with join(s, place) as grid:
-        train(s, grid, tokenizer)
+        stop = Stop(s, grid, started)
+        with on_sigterm(stop.signal), open_checkpoints(s, grid, tokenizer) as checkpoints:
+            train(s, grid, tokenizer, checkpoints, stop)
 
 
 def command_line(arguments: list[str]) -> None:

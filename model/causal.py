@@ -60,13 +60,14 @@ def _suffix(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
     """The queries belong to the last positions of the keys."""
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))  # [B, heads, length, e]
     flash, repeats = _has_flash(q), q.size(1) // k.size(1)
+    cudnn = flash and not torch.are_deterministic_algorithms_enabled()  # its backward pass adds in no fixed order
     if repeats > 1 and not flash:
         k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
 
     if q.size(2) == k.size(2):
         with sdpa_kernel(FASTEST_FIRST, set_priority=True):
             y = F.scaled_dot_product_attention(q, k, v, None, dropout, is_causal=True, enable_gqa=flash)
-    elif (flash and min(q.size(2), k.size(2) - q.size(2)) > 1) or (q.is_cpu and not dropout):
+    elif (cudnn and min(q.size(2), k.size(2) - q.size(2)) > 1) or (q.is_cpu and not dropout):
         y = _TwoTiles.apply(q, k, v, dropout)
     else:
         from torch.nn.attention.bias import causal_lower_right  # slow to import

@@ -62,7 +62,7 @@ class Decoder(nn.Module):
         triton: bool = False,
     ) -> None:
         super().__init__()
-        self.tp = tp = TensorParallel(grid.tp, sequence_parallel)
+        self.tp = tp = TensorParallel(grid.tp, sequence_parallel and grid.tp.size > 1)
         first, last = grid.pp.rank == 0, grid.pp.rank == grid.pp.size - 1
         tied = grid.ends if settings.share_embeddings_and_output_weights else None
         words = vocabulary_matrix(settings, grid.tp, tied)

@@ -17,24 +17,7 @@ from torch import Tensor, nn
 from parallel.pipeline import Deferred
 from parallel.shard import Shard, constant, normal
 from parallel.tensor import TensorParallel
-from precision.fused import widen
-
-
-def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, channels_first: bool = False) -> Tensor:
-    """a b + bias. With `channels_first`, the [T, n] result lies in memory as [n, T], at no cost."""
-    if bias is not None:
-        return torch.addmm(bias.to(a.dtype), a, b)
-    return (b.T @ a.T).T if channels_first else a @ b
-
-
-def accumulate(weight: Tensor, dy: Tensor, x: Tensor) -> None:
-    """weight.grad += dyᵀ x, summed in the gradient's precision."""
-    grad = weight.grad
-    assert grad is not None
-    if x.is_cuda and x.dtype != grad.dtype:
-        torch.addmm(grad, dy.T, x, out_dtype=grad.dtype, out=grad)
-    else:
-        grad.addmm_(widen(dy).T, widen(x))
+from precision.matmul import Matmuls
 
 
 def now_or_later(work: Callable[[], object], deferred: Deferred | None) -> None:
@@ -59,7 +42,7 @@ class ColumnLinear(nn.Module):
         channels_first: bool = False,
     ) -> None:
         super().__init__()
-        self.tp, self.channels_first = tp, channels_first
+        self.tp, self.channels_first, self.matmuls = tp, channels_first, Matmuls()
         self.weight = Shard((outputs, inputs), normal(std), tp.group, 0, parts, matrix=True, decay=True).parameter()
         self.bias = Shard((outputs,), constant(0), tp.group, 0, parts).parameter() if bias else None
 
@@ -72,7 +55,7 @@ class RowLinear(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, std: float, tp: TensorParallel, *, bias: bool = False) -> None:
         super().__init__()
-        self.tp = tp
+        self.tp, self.matmuls = tp, Matmuls()
         self.weight = Shard((outputs, inputs), normal(std), tp.group, 1, matrix=True, decay=True).parameter()
         self.bias = Shard((outputs,), constant(0), tp.group).parameter() if bias else None
 
@@ -89,17 +72,20 @@ class _Column(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: ColumnLinear, deferred: Deferred | None
     ) -> Tensor:
+        x = x.detach()
+        y, all_x = layer.matmuls.output(layer.tp.spread(x).wait(), weight, bias, layer.channels_first)
         ctx.layer, ctx.deferred = layer, deferred
-        ctx.save_for_backward(x)
-        return matmul(layer.tp.spread(x).wait(), weight.T, bias, layer.channels_first)
+        ctx.x = x if layer.tp.sequence_parallel else all_x  # keeping all tokens would undo sequence parallelism
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        layer, (x,) = ctx.layer, ctx.saved_tensors
-        all_x = layer.tp.spread(x)
-        dx = layer.tp.collect(matmul(dy, layer.weight))
-        now_or_later(lambda: accumulate(layer.weight, dy, all_x.wait().detach()), ctx.deferred)
-        return dx.wait(), None, _bias_grad(layer.bias, dy), None, None
+        layer, dbias = ctx.layer, _bias_grad(ctx.layer.bias, dy)
+        all_x, ctx.x = layer.tp.spread(ctx.x), None
+        dx, dy = layer.matmuls.input_grad(dy, layer.weight, channels_first=False)
+        summing, x = layer.tp.collect(dx), all_x.wait()
+        now_or_later(lambda: layer.matmuls.weight_grad(layer.weight, dy, x), ctx.deferred)
+        return summing.wait(), None, dbias, None, None
 
 
 class _Row(torch.autograd.Function):
@@ -107,14 +93,16 @@ class _Row(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: RowLinear, deferred: Deferred | None
     ) -> Tensor:
-        ctx.layer, ctx.deferred = layer, deferred
-        ctx.save_for_backward(x)
-        return layer.tp.collect(matmul(x, weight.T, bias if layer.tp.group.rank == 0 else None)).wait()
+        ctx.layer, ctx.deferred, ctx.channels_first = layer, deferred, not x.is_contiguous()
+        once = bias if layer.tp.group.rank == 0 else None  # the sum over ranks must hold it once
+        y, ctx.x = layer.matmuls.output(x.detach(), weight, once, channels_first=False)
+        return layer.tp.collect(y).wait()
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        layer, (x,) = ctx.layer, ctx.saved_tensors
+        layer, x, ctx.x = ctx.layer, ctx.x, None
         dy = layer.tp.spread(dy).wait()
-        dx = matmul(dy, layer.weight, channels_first=not x.is_contiguous())  # laid out as x is
-        now_or_later(lambda: accumulate(layer.weight, dy, x.detach()), ctx.deferred)
-        return dx, None, _bias_grad(layer.bias, dy), None, None
+        dbias = _bias_grad(layer.bias, dy)
+        dx, dy = layer.matmuls.input_grad(dy, layer.weight, ctx.channels_first)  # laid out as x is
+        now_or_later(lambda: layer.matmuls.weight_grad(layer.weight, dy, x), ctx.deferred)
+        return dx, None, dbias, None, None

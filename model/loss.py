@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from model.batch import MicroBatch
 from model.embedding import ROW_MULTIPLE
-from model.linear import accumulate, matmul
 from model.norm import Norm
 from model.settings import ModelSettings
 from parallel.shard import Shard, constant
 from parallel.tensor import TensorParallel
 from precision.fused import fused, widen
+from precision.matmul import accumulate, matmul
 
 LOGITS_AT_ONCE = {"cuda": 2**29, "cpu": 2**24}
 

@@ -8,12 +8,14 @@ Cost per rank, for a whole tensor of n bytes on p ranks (ring algorithms):
     all_reduce                  2 n (p-1)/p
 """
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 # torch 2.13 renamed these two and deprecated the names that 2.11 has.
@@ -88,6 +90,13 @@ class Group:
 
     def receive(self, out: Tensor, source: int) -> Pending:
         return Pending(out, dist.irecv(out, self.ranks[source], group=self.handle))
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's small value, sent as JSON. For a group on the CPU."""
+        text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+        longest = int(self.all_gather(torch.tensor([len(text)])).wait().max())
+        texts = self.all_gather(F.pad(text, (0, longest - len(text)), value=ord(" "))[None]).wait()
+        return [json.loads(row.numpy().tobytes()) for row in texts]
 
 
 class Pair(torch.autograd.Function):

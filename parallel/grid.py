@@ -35,6 +35,7 @@ class Grid:
 
     device: torch.device = torch.device("cpu")
     world: Group = field(default_factory=Group)
+    host: Group = field(default_factory=Group)  # all ranks again, on the CPU, for the thread that saves
     tp: Group = field(default_factory=Group)
     cp: Group = field(default_factory=Group)
     pp: Group = field(default_factory=Group)
@@ -59,12 +60,12 @@ def make_grid(settings: LayoutSettings, device: torch.device, nccl_options: dict
     def along(*axes: str) -> list[list[int]]:
         return rank_groups(settings, world_size, *axes)
 
-    def create(name: str, groups: list[list[int]]) -> Group:
+    def create(name: str, groups: list[list[int]], on_host: bool = False) -> Group:
         mine = Group([me])
         for ranks in groups:  # all ranks make all groups, in one order, and keep their own
             if len(ranks) > 1:
-                options = _nccl(nccl_options.get(name, {})) if device.type == "cuda" else None
-                handle = dist.new_group(ranks, timeout, pg_options=options)
+                options = _nccl(nccl_options.get(name, {})) if device.type == "cuda" and not on_host else None
+                handle = dist.new_group(ranks, timeout, "gloo" if on_host else None, options)
                 if me in ranks:
                     mine = Group(ranks, ranks.index(me), handle)
         return mine
@@ -84,6 +85,7 @@ def make_grid(settings: LayoutSettings, device: torch.device, nccl_options: dict
     return Grid(
         device=device,
         world=create("default", [list(range(world_size))]),
+        host=create("host", [list(range(world_size))], on_host=True),
         tp=create("tp", along("tp")),
         cp=create("cp", along("cp")),
         pp=create("pp", along("pp")),

@@ -36,15 +36,16 @@ class AdamW:
         self.square = {bucket: torch.zeros_like(bucket.master) for bucket in buckets}
         self.updates = torch.zeros((), dtype=torch.float64, device=buckets[0].weights.device)
 
-    def step(self, lr: float, grad_norm: Tensor) -> None:
-        """Clip, update and round. If `grad_norm` is not finite, nothing changes."""
+    def step(self, lr: float, grad_norm: Tensor, loss_scale: float = 1.0) -> None:
+        """Unscale, clip, update and round. If `grad_norm`, the unscaled one, is not finite, nothing changes."""
         s, finite = self.settings, grad_norm.isfinite()
         self.updates += finite
         one = torch.ones_like(grad_norm)
         clip = (s.clip_grad / (grad_norm + 1e-6)).clamp(max=1) if s.clip_grad else one
         step_size = lr / (1 - s.adam_beta1**self.updates)
         unbias = (1 - s.adam_beta2**self.updates).rsqrt()
-        scalars = torch.stack([clip, one - s.adam_beta1, one - s.adam_beta2, step_size, unbias, one * lr * s.wd])
+        rates = one - s.adam_beta1, one - s.adam_beta2
+        scalars = torch.stack([clip / loss_scale, *rates, step_size, unbias, one * lr * s.wd])
         scalars = scalars.where(finite, 0).to(self.buckets[0].master)
 
         for bucket in self.buckets:
@@ -69,8 +70,8 @@ def _update(
     eps: float,
     decay: bool,
 ) -> None:
-    clip, mean_rate, square_rate, step_size, unbias, shrink = scalars.unbind()
-    grad = grad.nan_to_num(0, 0, 0) * clip  # a skipped step has all scalars 0, but 0 * inf would be NaN
+    factor, mean_rate, square_rate, step_size, unbias, shrink = scalars.unbind()
+    grad = grad.nan_to_num(0, 0, 0) * factor  # a skipped step has all scalars 0, but 0 * inf would be NaN
     mean += mean_rate * (grad - mean)
     square += square_rate * (grad * grad - square)
     if decay:

@@ -6,19 +6,22 @@ import torch
 
 from data.tokenizer import Tokenizer
 from model.decoder import Decoder
+from model.linear import ColumnLinear, RowLinear
 from model.sampling import sample
 from parallel.data import DataParallel
 from parallel.grid import Grid
 from parallel.pipeline import Pipeline
 from parallel.shard import shard_of
+from precision.fp8 import Fp8, Fp8Matmuls
 from precision.policy import Policy
+from precision.scaler import LossScaler
 from run.resolve import chunk_sizes
 from run.settings import Settings
 
 LARGEST_SAMPLED_MODEL = 20e6  # parameters: the closing sample is drawn on one CPU
 
 
-def build(s: Settings, grid: Grid) -> tuple[DataParallel, Pipeline]:
+def build(s: Settings, grid: Grid) -> tuple[DataParallel, Pipeline, Fp8 | None]:
     """This rank's part of a freshly initialised model: who holds its parameters, and who runs its layers."""
     policy = Policy.of(s)
     model = Decoder(
@@ -34,7 +37,30 @@ def build(s: Settings, grid: Grid) -> tuple[DataParallel, Pipeline]:
     store = DataParallel(model.named(), model.blocks(), grid, s, policy.compute, policy.wire)
     store.fill(lambda name, shard: shard.initial_value(name, s.seed, grid.device))
     split_backward = s.pipeline_schedule == "zero-bubble"
-    return store, Pipeline(model.chunks, model.head, store, grid.pp, s.recompute_every > 0, split_backward)
+    pipeline = Pipeline(model.chunks, model.head, store, grid.pp, s.recompute_every > 0, split_backward)
+    return store, pipeline, _use_fp8(s, model, store) if s.fp8 else None
+
+
+def _use_fp8(s: Settings, model: Decoder, store: DataParallel) -> Fp8:
+    """Each layer has four linears. The embedding and the logits stay in bf16."""
+    keep_weights = not any(bucket.transient_weights for bucket in store.buckets)
+    fp8 = Fp8(4 * len(s.pattern), store.grid.device, s.fp8_recipe == "delayed", s.fp8_wgrad, keep_weights)
+    for index, layer in model.layers.items():
+        linears = [module for module in layer.modules() if isinstance(module, ColumnLinear | RowLinear)]
+        for number, linear in enumerate(linears, start=4 * int(index)):
+            linear.matmuls = Fp8Matmuls(fp8, number)
+    return fp8
+
+
+def make_scaler(s: Settings) -> LossScaler:
+    return LossScaler(
+        s.loss_scale or s.init_loss_scale,
+        s.growth_interval,
+        s.hysteresis,
+        min_scale=s.min_loss_scale,
+        fixed=s.loss_scale is not None,
+        enabled=s.precision == "fp16",
+    )
 
 
 def whole_shapes(s: Settings, trainable_only: bool = False) -> dict[str, tuple[int, ...]]:

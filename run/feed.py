@@ -7,15 +7,29 @@ import torch
 from torch import Tensor
 
 from data import loader
-from data.corpus import Samples
+from data.corpus import Corpus, Samples, open_corpus
+from data.tokenizer import Tokenizer
 from model.batch import MicroBatch
 from parallel.grid import Grid
 from precision.policy import Policy
 from run.settings import Settings
 
 
+def open_data(s: Settings, tokenizer: Tokenizer, segments: list[int], validation_samples: int) -> Corpus:
+    return open_corpus(
+        s,
+        tokenizer,
+        seq_length=s.seq_length,
+        vocab_size=s.vocabulary,
+        seed=s.seed,
+        hyena=s.has_hyena,
+        train_samples=segments,
+        validation_samples=validation_samples if s.limit_val_batches else 0,
+    )
+
+
 def feed(
-    samples: Samples, steps: range, s: Settings, grid: Grid, training: bool
+    samples: Samples, first_sample: int, steps: range, s: Settings, grid: Grid, training: bool
 ) -> Generator[tuple[list[MicroBatch], Tensor], None, None]:
     """For each step: this rank's micro-batches, and the whole global batch's count, by which its loss is divided."""
     length = s.seq_length // grid.cp.size
@@ -35,7 +49,7 @@ def feed(
 
     source = loader.batches(
         samples,
-        first_sample=steps.start * s.batch,
+        first_sample=first_sample,
         steps=len(steps),
         global_batch_size=s.batch,
         micro_batch_size=s.micro_batch,

@@ -8,9 +8,8 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass
 from datetime import timedelta
@@ -21,14 +20,16 @@ import torch
 import torch.distributed as dist
 import yaml
 
-from errors import UserError, explain, require
+from errors import UserError, end, require
 from parallel.grid import Grid, make_grid
 from precision.fused import compilation
 from run.nccl import nccl_options
 from run.settings import Settings
-from run.watchdog import fail_together
+from run.stop import on_sigterm
+from run.watchdog import fail_together, follow_launcher
 
 TRAIN_PY = Path(__file__).resolve().parent.parent / "train.py"
+PARENT = os.getppid()  # noted early: an orphan gets another
 GRACE_SECONDS = 30  # between SIGTERM and SIGKILL, as under torchrun
 
 
@@ -85,6 +86,7 @@ def start_ranks(settings: Settings, count: int) -> None:
         env = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count)), "GLOO_SOCKET_IFNAME": loopback}
         env |= {"NCCL_SOCKET_IFNAME": loopback, **os.environ, "WORLD_SIZE": str(count)}
         env["PLAIT_RENDEZVOUS"] = f"file://{folder}/rendezvous"
+        env["PLAIT_LAUNCHER"] = str(os.getpid())
         command = [sys.executable, str(TRAIN_PY), "--config", str(config)]
         ranks = [subprocess.Popen(command, env=env | {"RANK": str(rank)}) for rank in range(count)]
         try:
@@ -117,25 +119,19 @@ def _stop(processes: list[subprocess.Popen]) -> None:
 
 
 @contextmanager
-def on_sigterm(action: Callable[[], object]) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():  # only that one may handle signals
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, lambda *_: action())
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-
-
-@contextmanager
 def join(settings: Settings, place: Place) -> Iterator[Grid]:
     """Take a device, meet the other ranks and make the groups. On leaving, the interpreter is ready for another run."""
     with ExitStack() as stack:
+        if "PLAIT_LAUNCHER" in os.environ or dist.is_torchelastic_launched():
+            stack.enter_context(follow_launcher(int(os.environ.get("PLAIT_LAUNCHER", PARENT))))
         device = torch.device("cpu")
         if settings.accelerator == "cuda":
             device = _take_gpu(place)
             stack.enter_context(compilation(settings.compile))
+            if settings.deterministic:
+                os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+                stack.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+                torch.use_deterministic_algorithms(True)
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))  # dropout reseeds them
         if place.world_size == 1:
             yield Grid(device)
@@ -167,4 +163,4 @@ def exit_with(error: BaseException) -> NoReturn:
     """End on a mistake that every rank has found on its own, with one message per node."""
     if isinstance(error, UserError) and Place.of(os.environ).local_rank:
         time.sleep(5)  # the launcher stops us as soon as the node's first rank has spoken
-    sys.exit(explain(error))
+    end(error)

@@ -1,4 +1,4 @@
-"""From what users type to `Settings`: defaults, then the --model-size preset, then --config, then flags.
+"""From what users type to `Settings`: defaults, the --model-size preset, the model of --ckpt-dir, --config, and flags.
 
 Flags and YAML values alike arrive as text and are converted by the field's type. So `3e-4` is a number and `no` is
 not mistaken for a boolean, whatever YAML's own rules say.
@@ -10,13 +10,17 @@ import math
 import os
 import typing
 from collections.abc import Iterable, Mapping
+from dataclasses import fields
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 import yaml
 
+from ckpt import directory
+from ckpt.index import read_index
 from errors import UserError, require
+from model.settings import ModelSettings
 from run.settings import GROUPS, Settings
 
 CONFIGS = Path(__file__).resolve().parent.parent / "configs"
@@ -34,8 +38,25 @@ def load(given: Mapping[str, Any]) -> Settings:
     config = flags.pop("config", None)
     from_file = read_yaml(Path(config)) if config else {}
     inherited = from_file.pop("model_size", None)
-    layers = [*_preset(flags.pop("model_size", None) or inherited), (f"{config}: ", from_file), ("", flags)]
+    presets = _preset(flags.pop("model_size", None) or inherited)
+    own = [(f"{config}: ", from_file), ("", flags)]
+    settings = _merge([*presets, *own])
+    if source := source_of_weights(settings):
+        stored = read_index(source)["settings"]
+        model = {field.name: stored[field.name] for field in fields(ModelSettings) if field.name in stored}
+        settings = _merge([*presets, (f"{source}: ", model), *own])
+    return settings
 
+
+def source_of_weights(s: Settings) -> Path | None:
+    """Where a run with --ckpt-dir gets its model from. Once it has saved, it no longer needs that folder."""
+    if not s.ckpt_dir:
+        return None
+    own = directory.published(s.folder / "checkpoints") if s.experiment_dir else []
+    return own[-1] if own else directory.find(Path(s.ckpt_dir).expanduser())
+
+
+def _merge(layers: list[tuple[str, dict[str, Any]]]) -> Settings:
     values: dict[str, Any] = {}
     for source, layer in layers:
         layer = {name: _setting(name, value, source) for name, value in layer.items()}
@@ -82,6 +103,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 def _setting(name: str, value: Any, source: str) -> Any:
     require(name in HINTS, f"{source}{name} is not a setting{suggestion(name, HINTS)}")
+    if name == "save_top_k" and str(value) == "-1":  # NeMo's way to say: no limit
+        return None
     return convert(value, HINTS[name], f"{source}{name}" if source else flag(name))
 
 

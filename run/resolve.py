@@ -6,16 +6,19 @@ from dataclasses import asdict, replace
 
 import torch
 
+from ckpt.index import read_index
+from data.tokenizer import Tokenizer, load_tokenizer, tokenizer_from_json
 from errors import require
 from model import flops
 from parallel.schedule import balance
+from precision import engine
 from run.nccl import nccl_options
-from run.parse import flag
+from run.parse import flag, source_of_weights
 from run.settings import Settings
 
 MAY_BE_ZERO = {
     *("lr", "min_lr", "wd", "clip_grad", "warmup_steps", "constant_steps", "seed", "limit_val_batches", "workers"),
-    *("hidden_dropout", "attention_dropout", "adam_beta1", "adam_beta2"),
+    *("hidden_dropout", "attention_dropout", "adam_beta1", "adam_beta2", "save_top_k"),
 }
 BELOW_ONE = {"hidden_dropout", "attention_dropout", "adam_beta1", "adam_beta2"}
 DEFAULT_BATCH = 24
@@ -23,8 +26,15 @@ DEFAULT_BATCH = 24
 ACTIVATION_BUDGET = {"cuda": 8e8, "cpu": 2e7}
 
 
-def resolve(given: Settings, world_size: int, ranks_per_node: int) -> Settings:
-    s = replace(given)
+def choose_tokenizer(s: Settings) -> Tokenizer:
+    """The one that the settings name; if they name none, the one that loaded weights were trained with."""
+    s.check_data()
+    source = source_of_weights(s)
+    return tokenizer_from_json(read_index(source)["tokenizer"]) if source and s.uses_bytes else load_tokenizer(s)
+
+
+def resolve(given: Settings, world_size: int, ranks_per_node: int, vocab_size: int = 512) -> Settings:
+    s = replace(given, vocab_size=vocab_size if given.vocab_size is None else given.vocab_size)
     for name, value in asdict(s).items():
         if type(value) in (int, float):
             require(value > 0 or name in MAY_BE_ZERO, f"{flag(name)} is 0, but must be more")
@@ -36,10 +46,13 @@ def resolve(given: Settings, world_size: int, ranks_per_node: int) -> Settings:
     _layout(s, world_size, ranks_per_node)
     _batch(s, world_size // s.model_parallel_size)
     _pipeline(s, world_size // s.model_parallel_size)
+    _precision(s)
+    require(s.ckpt_dir or not s.restore_optimizer_from_ckpt, "--restore-optimizer-from-ckpt needs --ckpt-dir")
     nccl_options(s.nccl_communicator_config_path)
     s.val_check_interval = s.validation_interval
     if s.experiment_dir is None:  # the same command finds its directory again; any other gets its own
-        s.experiment_dir = f"runs/{hashlib.sha256(repr((s, world_size)).encode()).hexdigest()[:8]}"
+        changed = {name: x for name, x in asdict(given).items() if x != getattr(Settings, name) and "exit_" not in name}
+        s.experiment_dir = f"runs/{hashlib.sha256(repr(sorted(changed.items())).encode()).hexdigest()[:8]}"
     return s
 
 
@@ -104,6 +117,27 @@ def _model(s: Settings) -> None:
 def _optimizer(s: Settings) -> None:
     s.min_lr = s.lr / 10 if s.min_lr is None else s.min_lr
     require(s.min_lr <= s.lr, f"--min-lr {s.min_lr} is above --lr {s.lr}; lower it")
+
+
+def _precision(s: Settings) -> None:
+    require(s.precision == "fp16" or not s.loss_scale, "--loss-scale needs --precision fp16")
+    require(
+        s.min_loss_scale <= s.init_loss_scale < 2**128,
+        f"--init-loss-scale {s.init_loss_scale} must lie between --min-loss-scale {s.min_loss_scale} and 3e38",
+    )
+    require(s.fp8 or not s.fp8_wgrad, "--fp8-wgrad needs --fp8")
+    if not s.fp8:
+        return
+    engine.require_support(s.accelerator)
+    require(s.precision == "bf16", f"--fp8 needs --precision bf16, not {s.precision}")
+    tp = s.tensor_parallel_size
+    sizes = {"--hidden-size / TP": s.hidden_size // tp, "--ffn-hidden-size / TP": s.mlp_width // tp}
+    sizes["--micro-batch-size x --seq-length / CP"] = s.micro_batch * s.seq_length // s.context_parallel_size
+    if "*" in s.pattern:
+        sizes["the width of keys and values / TP"] = 2 * s.kv_heads * s.head_size // tp
+    for name, size in sizes.items():
+        require(size % 16 == 0, f"--fp8 needs sizes that are multiples of 16, but {name} is {size}")
+    engine.library()
 
 
 def _layout(s: Settings, world_size: int, ranks_per_node: int) -> None:

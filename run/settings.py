@@ -1,8 +1,10 @@
 """Every setting, as one flat dataclass. Each field is declared once, in the package that reads it."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Literal
 
+from ckpt.settings import CheckpointSettings
 from data.settings import DataSettings
 from model.settings import ModelSettings
 from parallel.settings import LayoutSettings
@@ -23,11 +25,14 @@ class RunSettings:
     limit_val_batches: Annotated[int, "global batches per validation; 0 for none"] = 20
     log_every_n_steps: Annotated[int, "steps between lines of the log"] = 1
     compile: Annotated[bool, "on a GPU, compile the element-wise work"] = True
+    deterministic: Annotated[bool, "on a GPU, use only kernels that give the same bits each time; slower"] = False
     kernels: Annotated[Literal["triton", "reference"], "on a GPU, what runs the Hyena operators"] = "triton"
 
 
 @dataclass(kw_only=True)
-class Settings(LayoutSettings, PrecisionSettings, OptimizerSettings, DataSettings, ModelSettings, RunSettings):
+class Settings(
+    CheckpointSettings, LayoutSettings, PrecisionSettings, OptimizerSettings, DataSettings, ModelSettings, RunSettings
+):
     """run/resolve.py fills in the unset fields that depend on others, and checks them all."""
 
     @property
@@ -52,6 +57,18 @@ class Settings(LayoutSettings, PrecisionSettings, OptimizerSettings, DataSetting
     def validation_interval(self) -> int:
         return self.val_check_interval or max(1, self.max_steps // 2)
 
+    @property
+    def last_step(self) -> int:
+        return min(self.max_steps, self.exit_after_step or self.max_steps)
+
+    @property
+    def folder(self) -> Path:
+        assert self.experiment_dir, "the settings are not resolved"
+        return Path(self.experiment_dir).expanduser()
+
+    def due(self, step: int, interval: int) -> bool:
+        return step % interval == 0 or step == self.max_steps
+
 
 GROUPS = {
     "run": RunSettings,
@@ -60,4 +77,5 @@ GROUPS = {
     "optimizer": OptimizerSettings,
     "precision": PrecisionSettings,
     "layout": LayoutSettings,
+    "checkpoints": CheckpointSettings,
 }

@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -56,7 +57,7 @@ def ragged_dna(folder):
     """Short documents with lower case and runs of N, so that micro-batches count unequal numbers of tokens."""
     rng = np.random.default_rng(0)
     letters = np.frombuffer(b"ACGTACGTacgtNNN", np.uint8)
-    return write_tokens(folder / "dna", [np.append(rng.choice(letters, rng.integers(1, 30)), 0) for _ in range(400)])
+    return write_tokens(folder / "dna", [np.append(rng.choice(letters, rng.integers(1, 30)), 0) for _ in range(1000)])
 
 
 def read_metrics(folder):
@@ -68,7 +69,7 @@ def observe(settings):
     seen = {"metrics": [], "grads": []}
 
     def build(s, grid, real=train.build):
-        store, pipeline = real(s, grid)
+        store, pipeline, seen["fp8"] = real(s, grid)
         seen["weights"] = lambda: store.whole(lambda bucket: bucket.master.to(grid.device), whole_shapes(s))
         seen["initial"], seen["grid"] = seen["weights"](), grid
 
@@ -78,7 +79,7 @@ def observe(settings):
 
         store.grad_norm = grad_norm
         seen["store"] = store
-        return store, pipeline
+        return store, pipeline, seen["fp8"]
 
     def step(log, step, metrics, real=train.Log.step):
         seen["metrics"].append(dict(metrics))
@@ -87,7 +88,10 @@ def observe(settings):
 
     folder = tempfile.TemporaryDirectory()
     with folder, mock.patch.object(train, "build", build), mock.patch.object(train.Log, "step", step):
-        train.main({"experiment_dir": folder.name} | spelled_out(settings))
+        train.main(
+            {"experiment_dir": folder.name, "disable_checkpointing": "experiment_dir" not in settings}
+            | spelled_out(settings)
+        )
     del seen["weights"]
     return seen
 
@@ -151,3 +155,35 @@ def run_script(*arguments, cwd=ROOT, env=None, timeout=120):
     return subprocess.run(
         command, cwd=cwd, env=os.environ | (env or {}), capture_output=True, text=True, timeout=timeout
     )
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def start(*arguments, env=None):
+    command = [sys.executable, *map(str, arguments)]
+    env = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
+    return subprocess.Popen(
+        command, cwd=ROOT, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True
+    )
+
+
+def finish(processes):
+    try:
+        errors = [process.communicate(timeout=90)[1] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    return [process.returncode for process in processes], "".join(errors)
+
+
+SLURM = {"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "2", "SLURM_STEP_NUM_TASKS": "32", "SLURM_STEP_TASKS_PER_NODE": "8(x4)"}
+
+
+def srun(count, *arguments):
+    """Tasks as srun starts them. No launcher watches over them, so they have to end by themselves."""
+    env = SLURM | {"SLURM_STEP_NUM_TASKS": str(count), "SLURM_STEP_TASKS_PER_NODE": str(count)}
+    env |= {"SLURM_STEP_NODELIST": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    return [start(*arguments, env=env | {"SLURM_PROCID": str(r), "SLURM_LOCALID": str(r)}) for r in range(count)]

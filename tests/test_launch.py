@@ -1,16 +1,26 @@
 """train.py as users start it, and how it ends when something goes wrong."""
 
 import json
-import os
 import signal
-import socket
-import subprocess
-import sys
 
 import pytest
 import torch
 import yaml
-from harness import EVO2, LLAMA, ROOT, as_flags, ragged_dna, read_metrics, run_script, write_tokens
+from harness import (
+    EVO2,
+    LLAMA,
+    ROOT,
+    SLURM,
+    as_flags,
+    finish,
+    free_port,
+    ragged_dna,
+    read_metrics,
+    run_script,
+    srun,
+    start,
+    write_tokens,
+)
 
 import train
 from errors import UserError
@@ -40,7 +50,7 @@ def test_the_default_run_learns_and_shows_a_sample(tmp_path, monkeypatch, capsys
     assert [record["step"] for record in records] == list(range(1, 41))
     assert records[0].keys() == {"step", "loss", "grad_norm", "lr", "tokens_per_s", "tflops_per_gpu"}
     first, second = (record["val_loss"] for record in records if "val_loss" in record)
-    assert 6 < records[0]["loss"] and second < first < 4
+    assert records[0]["loss"] > 6 and second < first < 4
     assert yaml.safe_load((folder / "config.yaml").read_text()).keys() == HINTS.keys()
     lines = [line for line in printed.splitlines() if " | loss" in line]
     assert len(lines) == 40 and len({line.index("left") for line in lines}) == 1
@@ -80,26 +90,6 @@ def test_devices_starts_its_own_ranks(tmp_path, job):
     assert losses(tmp_path) == want and result.stdout.count("| loss") == 3
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
-def start(*arguments, env=None):
-    command = [sys.executable, *map(str, arguments)]
-    env = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
-    return subprocess.Popen(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-
-
-def finish(processes):
-    try:
-        errors = [process.communicate(timeout=90)[1] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    return [process.returncode for process in processes], "".join(errors)
-
-
 def test_two_torchrun_nodes_with_separate_caches(tmp_path, job):
     settings, want = job
     meet = ["--nnodes", 2, "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
@@ -114,22 +104,12 @@ def test_two_torchrun_nodes_with_separate_caches(tmp_path, job):
     assert yaml.safe_load((tmp_path / "config.yaml").read_text())["hybrid_shard_size"] == 2
 
 
-SLURM = {"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "2", "SLURM_STEP_NUM_TASKS": "32", "SLURM_STEP_TASKS_PER_NODE": "8(x4)"}
-
-
 @pytest.mark.parametrize(("nodes", "first"), [("gpu[07-09,12]", "gpu07"), ("a,b[1-3]", "a"), ("r[1-2]n[3,5]", "r1n3")])
 def test_srun_environment(nodes, first):
     env = SLURM | {"SLURM_STEP_NODELIST": nodes, "SLURM_PROCID": "11", "SLURM_LOCALID": "3"}
     assert Place.of(env) == Place(32, 8, 11, 3, f"tcp://{first}:15018")
     assert Place.of({"SLURM_NTASKS": "32", "SLURM_PROCID": "0"}) == Place(), "a batch script is not a rank"
     assert Place.of(env | {"RANK": "1", "WORLD_SIZE": "2"}).rendezvous == "env://", "torchrun under srun"
-
-
-def srun(count, *arguments):
-    """Tasks as srun starts them. No launcher watches over them, so they have to end by themselves."""
-    env = SLURM | {"SLURM_STEP_NUM_TASKS": str(count), "SLURM_STEP_TASKS_PER_NODE": str(count)}
-    env |= {"SLURM_STEP_NODELIST": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    return [start(*arguments, env=env | {"SLURM_PROCID": str(r), "SLURM_LOCALID": str(r)}) for r in range(count)]
 
 
 def test_srun_tasks_are_ranks(tmp_path, job):

@@ -104,7 +104,10 @@ def test_llama3_rotary_scaling():
 
 @pytest.mark.parametrize("length", [1, 2, 7, 127, 129])
 def test_a_prefix_gives_the_start_of_the_whole(length):
-    decoder, tokens = fresh(EVO2, torch.float32), torch.randint(257, (2, 150), generator=torch.Generator().manual_seed(0))
+    decoder, tokens = (
+        fresh(EVO2, torch.float32),
+        torch.randint(257, (2, 150), generator=torch.Generator().manual_seed(0)),
+    )
     with torch.no_grad():
         decoder.layers["1"].mixer.taps.normal_()  # a fresh D filter is too small to matter
         assert_close(logits_of(decoder, tokens[:, :length]), logits_of(decoder, tokens)[:, :length], 1e-5)

@@ -19,7 +19,8 @@ def settings(command, world_size=1):
     "text",
     [
         b"lr: 3e-4\nadam_eps: 1e-08\nmax_steps: 1e3\nsharding: none\ncompile: no\n",
-        b"\xef\xbb\xbf# a comment\r\n\r\nLR: '3E-4'\r\nadam-eps: .00000001\r\nmax_steps: 1_000\r\nsharding: None\r\ncompile: False",
+        b"\xef\xbb\xbf# a comment\r\n\r\nLR: '3E-4'\r\nadam-eps: .00000001\r\nmax_steps: 1_000\r\n"
+        b"sharding: None\r\ncompile: False",
         "{lr: 0.0003, adam_eps: 1.0e-8, max_steps: 01000, sharding: NONE, compile: off}".encode("utf-16"),
     ],
 )

@@ -9,7 +9,7 @@ Each verb has its own --help.
 import sys
 from importlib import import_module
 
-from errors import UserError, explain, require
+from errors import UserError, end, require
 
 VERBS = {"train": ("train", "command_line"), "prepare": ("tools.prepare", "main")}
 
@@ -24,7 +24,7 @@ def main() -> None:
         module, function = VERBS[verb]
         getattr(import_module(module), function)(arguments)
     except (UserError, KeyboardInterrupt) as error:
-        sys.exit(explain(error))
+        end(error)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,128 @@
+"""The folder of a run's checkpoints. A name tells what a folder is, and only a rename changes that.
+
+    step-00000100                 complete and durable
+    step-00000200.TAG.partial     being written, or left by a kill; TAG starts with `first` if nothing came before
+    step-00000050.removed         being deleted
+
+So a kill at any instant leaves every `step-N` whole, and the next run sweeps up the rest.
+"""
+
+import fcntl
+import math
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ckpt.index import INDEX, read_index
+from errors import UserError, require
+
+LOCK = ".lock"
+LOCK_PATIENCE = 5.0  # seconds for a killed run's last process to go
+
+
+def _matching(folder: Path, pattern: str) -> list[Path]:
+    paths = (path for path in folder.glob("step-*") if re.fullmatch(r"step-\d{8,}" + pattern, path.name))
+    return sorted(paths, key=lambda path: (len(path.name), path.name))
+
+
+def published(folder: Path) -> list[Path]:
+    """Oldest first."""
+    return _matching(folder, "")
+
+
+def debris(folder: Path) -> list[Path]:
+    return _matching(folder, r"\.(\w+\.partial|removed)")
+
+
+def find(path: Path) -> Path:
+    """The checkpoint that `path` stands for: itself, or the newest of a run."""
+    if (path / INDEX).exists():
+        return path
+    found = published(path / "checkpoints") or published(path)
+    require(found, f"{path} holds no checkpoint: {path / INDEX} is missing, and so is {path / 'checkpoints'}/step-*")
+    return found[-1]
+
+
+def newest(folder: Path) -> Path | None:
+    """What a run resumes from. None only if no save was ever finished."""
+    if found := published(folder):
+        return found[-1]
+    for path in debris(folder):
+        require(
+            ".first" in path.name,
+            f"{path} is unfinished, and the checkpoints before it are gone; restore one, or move {folder} away to "
+            "start from the beginning",
+        )
+    return None
+
+
+def sweep(folder: Path) -> None:
+    for path in debris(folder):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def publish(partial: Path) -> None:
+    """Each file in it is durable already. Make its entries durable, then its new name."""
+    _sync(partial)
+    partial.rename(partial.with_name(partial.name.split(".")[0]))
+    for folder in partial.resolve().parents[:3]:  # checkpoints/ and the run's own folder may be new, too
+        _sync(folder)
+
+
+def _sync(folder: Path) -> None:
+    with suppress(PermissionError):  # a folder that we cannot read is not one that we made
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def prune(folder: Path, keep: int) -> None:
+    """Keep the newest and the `keep` with the lowest validation loss. Touch nothing that is not provably ours."""
+    losses = {}
+    for path in published(folder):
+        with suppress(UserError):
+            loss = read_index(path)["progress"]["val_loss"]
+            if not path.is_symlink():
+                losses[path] = math.inf if loss is None else loss
+    best = sorted((path for path in losses if losses[path] < math.inf), key=losses.__getitem__)[:keep]
+    for path in losses.keys() - {*best, published(folder)[-1]}:
+        shutil.rmtree(path.rename(f"{path}.removed"), ignore_errors=True)
+
+
+@contextmanager
+def claim(run: Path) -> Iterator[None]:
+    """Be the only live run in a folder. The operating system drops the lock however the process ends."""
+    made = [folder for folder in (run, *run.parents) if not folder.exists()]
+    try:
+        run.mkdir(parents=True, exist_ok=True)
+        lock = (run / LOCK).open("a")
+    except OSError as error:
+        raise UserError(f"cannot write to --experiment-dir {run}: {error.strerror}") from None
+    with lock:
+        # A run whose launcher was killed still finishes the save that it had begun: wait for that one.
+        in_flight, deadline = debris(run / "checkpoints"), time.monotonic() + LOCK_PATIENCE
+        while True:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if any(path.exists() for path in in_flight):
+                    deadline = time.monotonic() + LOCK_PATIENCE
+                require(time.monotonic() < deadline, f"another run is using {run}; choose another --experiment-dir")
+                time.sleep(0.1)
+            except OSError as error:
+                raise UserError(f"cannot lock {run / LOCK}: {error.strerror}; use a file system with flock") from None
+        try:
+            yield
+        finally:
+            if [path.name for path in run.glob("*")] == [LOCK]:  # refused before it began: leave nothing behind
+                with suppress(OSError):
+                    (run / LOCK).unlink()
+                    for folder in made:
+                        folder.rmdir()
