@@ -64,7 +64,7 @@ def make_grid(settings: LayoutSettings, device: torch.device, nccl_options: dict
         mine = Group([me])
         for ranks in groups:  # all ranks make all groups, in one order, and keep their own
             if len(ranks) > 1:
-                options = _nccl(nccl_options.get(name, {})) if device.type == "cuda" and not on_host else None
+                options = _nccl(nccl_options[name], timeout) if device.type == "cuda" and name in nccl_options else None
                 handle = dist.new_group(ranks, timeout, "gloo" if on_host else None, options)
                 if me in ranks:
                     mine = Group(ranks, ranks.index(me), handle)
@@ -97,8 +97,9 @@ def make_grid(settings: LayoutSettings, device: torch.device, nccl_options: dict
     )
 
 
-def _nccl(values: dict[str, Any]) -> Any:
+def _nccl(values: dict[str, Any], timeout: timedelta) -> Any:
     options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
     for key, value in values.items():
         setattr(options if key == "is_high_priority_stream" else options.config, key, value)
     return options

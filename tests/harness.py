@@ -125,7 +125,6 @@ def assert_same_run(got, want, tolerance):
 def _rank(rank, world_size, folder, env, function, cases):
     os.environ.update(env, RANK=str(rank), WORLD_SIZE=str(world_size), PLAIT_RENDEZVOUS=f"file://{folder}/rendezvous")
     torch.set_num_threads(1)
-    sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     results = []
     for case in cases:
         Path(folder, f"running-{rank}").write_text(repr(case))

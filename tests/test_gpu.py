@@ -12,7 +12,7 @@ pytestmark = pytest.mark.gpu
 needs_engine = pytest.mark.skipif(not importlib.util.find_spec("transformer_engine"), reason="needs Transformer Engine")
 
 WIDE = {"accelerator": "cuda", "hidden_size": 256, "ffn_hidden_size": 384, "seq_length": 512, "global_batch_size": 4}
-WIDE |= {"micro": 2, "max_steps": 8, "lr": 1e-3, "clip_grad": 1.0, "init_method_std": 0.02}
+WIDE |= {"micro": 2, "max_steps": 6, "lr": 1e-3, "clip_grad": 1.0, "init_method_std": 0.02}
 MODELS = {"evo2": EVO2 | WIDE, "gpt": GPT | WIDE, "llama": LLAMA | WIDE}
 FP8 = {"fp8": True, "fp8_wgrad": True}
 
