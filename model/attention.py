@@ -35,7 +35,9 @@ class Attention(nn.Module):
             q, k, v = _split_and_rotate(qkv, self.rotary(batch.offset, qkv.size(1), qkv))
         else:
             q, k, v = _split(qkv)
-        if self.recompute and q.requires_grad:
+        if batch.cache:
+            y = causal_attention(q, *batch.cache.extend(self, k, v), batch.offset)
+        elif self.recompute and q.requires_grad:
             y = checkpoint(self._core, batch, q, k, v, use_reentrant=False, preserve_rng_state=False)
         else:
             y = self._core(batch, q, k, v)  # [B, L, A/tp, e]

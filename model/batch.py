@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from model.cache import Cache
 from parallel.pipeline import Deferred
 from parallel.shard import seed_of
 
@@ -20,6 +21,7 @@ class MicroBatch:
     stream: tuple[tuple[int, int], torch.dtype]  # shape and dtype of this rank's residual stream
     place: tuple[int, ...] | None = None  # seed, step, micro-batch and piece; None: no dropout
     deferred: Deferred | None = None
+    cache: Cache | None = None  # outside training: the tokens before `offset`
 
     def empty_stream(self) -> Tensor:
         shape, dtype = self.stream

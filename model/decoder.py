@@ -24,6 +24,7 @@ from model.settings import ModelSettings
 from parallel.grid import Grid
 from parallel.shard import shard_of
 from parallel.tensor import TensorParallel
+from precision.policy import Policy
 
 
 class Layer(nn.Module):
@@ -53,7 +54,7 @@ class Decoder(nn.Module):
         self,
         settings: ModelSettings,
         grid: Grid,
-        dtype: torch.dtype = torch.float32,
+        policy: Policy = Policy(),  # noqa: B008  (it is frozen)
         *,
         sequence_parallel: bool = False,
         chunk_sizes: Sequence[int] = (),  # layers per pipeline chunk; none: all in one
@@ -63,6 +64,8 @@ class Decoder(nn.Module):
     ) -> None:
         super().__init__()
         self.tp = tp = TensorParallel(grid.tp, sequence_parallel and grid.tp.size > 1)
+        self.width, self.residual = settings.hidden_size, policy.residual
+        dtype = policy.compute
         first, last = grid.pp.rank == 0, grid.pp.rank == grid.pp.size - 1
         tied = grid.ends if settings.share_embeddings_and_output_weights else None
         words = vocabulary_matrix(settings, grid.tp, tied)
@@ -97,10 +100,12 @@ class Decoder(nn.Module):
         """This rank's parameters, under names that do not depend on the layout."""
         return {"embedding.weight" if shard_of(p).tied else name: p for name, p in self.named_parameters()}
 
-    def forward(self, batch: MicroBatch) -> Tensor:
-        """The logits, [T, V], of a model that one rank holds whole. Training goes through parallel/pipeline.py."""
-        assert self.head is not None
+    def forward(self, batch: MicroBatch, layer: int | None = None) -> tuple[Tensor, Tensor | None]:
+        """The residual stream at the end, and after `layer`. For one stage; training goes through the executor."""
         stream: Sequence[Tensor] = ()
-        for block in self.blocks()[:-1]:
+        chosen = None
+        for index, block in enumerate(self.blocks()[:-1], start=-1):
             stream = block(batch, *stream)
-        return self.head.logits(*stream)
+            if index == layer:
+                chosen = sum(stream[1:], stream[0])
+        return stream[0], chosen

@@ -20,6 +20,7 @@ from parallel.collectives import Group
 from parallel.context import relay
 from parallel.shard import Init, Shard, constant, normal, uniform
 from parallel.tensor import TensorParallel
+from precision.rounded import RoundedMatmuls
 
 SHORT_TAPS, MEDIUM_TAPS, MODES = 7, 128, 16
 MEMORY = {"S": SHORT_TAPS - 1, "D": MEDIUM_TAPS - 1, "H": MODES}  # what a channel carries, beside the featurizer's 6
@@ -36,6 +37,8 @@ class Hyena(nn.Module):
             return Shard(shape, init, tp.group, axis=0, decay=decay).parameter(trainable)
 
         self.project = ColumnLinear(d, 3 * d, settings.input_std, tp, channels_first=True)
+        if settings.fp8_hyena_projection:
+            self.project.matmuls = RoundedMatmuls(tp.group)
         self.featurizer = per_channel(uniform(3**-0.5), 3 * d, 3, decay=True)
         if kind == "S":
             self.taps = per_channel(uniform(3**-0.5), groups, SHORT_TAPS)  # the last meets the current position
@@ -53,9 +56,12 @@ class Hyena(nn.Module):
 
     def forward(self, batch: MicroBatch, x: Tensor) -> Tensor:
         projected = self.project(x, batch.deferred).T.view(-1, *batch.tokens.shape)  # [3d/tp, B, L]
-        state_shape = (len(projected) // 3, len(batch.tokens), 6 + MEMORY[self.kind])
-        y = relay(self.operator, projected, lambda: self.featurizer.new_empty(state_shape), self.cp)  # [d/tp, B, L]
-        return self.out(y.flatten(1).T, batch.deferred)
+        if batch.cache:
+            y, batch.cache.states[self] = self.operator(projected, batch.cache.states.get(self))
+        else:
+            state_shape = (len(projected) // 3, len(batch.tokens), 6 + MEMORY[self.kind])
+            y = relay(self.operator, projected, lambda: self.featurizer.new_empty(state_shape), self.cp)
+        return self.out(y.flatten(1).T, batch.deferred)  # y: [d/tp, B, L]
 
     def operator(self, projected: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         finite, modal = self.kernels.finite_operator, self.kernels.modal_operator

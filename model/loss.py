@@ -6,6 +6,7 @@ and the ranks exchange just two numbers per token: their log-sum-exp, and the la
 """
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -31,52 +32,67 @@ class Head(nn.Module):
         self.first_row = tp.group.rank * len(weight)
         self.real_rows = settings.vocabulary - self.first_row  # rows past these are padding
 
-    def logits(self, x: Tensor) -> Tensor:
-        """This rank's columns of the logits, whole: [T, V/tp]."""
-        _, n = self.norm(x)
-        return matmul(self.tp.spread(n).wait(), self.weight.T, self.bias)[:, : max(self.real_rows, 0)]
-
     def forward(self, batch: MicroBatch, x: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Return the sum of weight * cross-entropy and, given a scale, that multiple of its gradient for x."""
-        with torch.set_grad_enabled(scale is not None):
-            x = x.detach().requires_grad_(scale is not None)
+        labels, weights = batch.labels.flatten(), batch.weights.flatten()  # [T]
+        if scale is None:
+            losses = self.cross_entropy(x, labels)
+        else:
+            x = x.detach().requires_grad_()
             _, normed = self.norm(x)
-        with torch.no_grad():
-            n = self.tp.spread(normed.detach()).wait()  # [T, d]
-            labels, weights = batch.labels.flatten() - self.first_row, batch.weights.flatten()
-            chunks = math.ceil(len(n) * len(self.weight) / LOGITS_AT_ONCE[x.device.type])
-            rows = 8 * math.ceil(len(n) / chunks / 8)
-            parts = zip(n.split(rows), labels.split(rows), weights.split(rows))
-            losses, grads = zip(*(self._rows(*part, scale) for part in parts))
-        if scale is not None:
-            normed.backward(self.tp.collect(torch.cat(grads)).wait())
-        return torch.stack(losses).sum(), x.grad
+            with torch.no_grad():
+                n = self.tp.spread(normed.detach()).wait()  # [T, d]
+                chunks = self._chunks(n, labels - self.first_row, weights.to(scale.dtype) * scale)
+                results = [self._backward(*rows) for rows in chunks]
+                losses, dn = (torch.cat(parts) for parts in zip(*results))
+            normed.backward(self.tp.collect(dn).wait())
+        return (weights * losses).where(weights != 0, 0).sum(), x.grad  # 0 * inf must not count
 
-    def _rows(self, n: Tensor, labels: Tensor, weights: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    @torch.no_grad()
+    def cross_entropy(self, x: Tensor, labels: Tensor) -> Tensor:  # [T]
+        n = self.tp.spread(self.norm(x)[1]).wait()
+        return torch.cat([self._forward(*rows)[0] for rows in self._chunks(n, labels - self.first_row)])
+
+    def logits(self, x: Tensor) -> Tensor:
+        """All of them at once, [T, V]. For a few tokens."""
+        mine = matmul(self.tp.spread(self.norm(x)[1]).wait(), self.weight.T, self.bias)
+        return self.tp.group.all_gather(mine.T).wait()[: self.first_row + self.real_rows].T
+
+    def _chunks(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        tokens = len(tensors[0])
+        count = math.ceil(tokens * len(self.weight) / LOGITS_AT_ONCE[self.weight.device.type])
+        return zip(*(x.split(8 * math.ceil(tokens / count / 8)) for x in tensors))
+
+    def _forward(self, n: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each token's cross-entropy and log-sum-exp, and this rank's logits."""
         logits = matmul(n, self.weight.T, self.bias)  # [rows, V/tp]
         mine = _statistics(logits, labels, self.real_rows)  # [1, 2, rows]
         sums, picked = self.tp.group.all_gather(mine).wait().unbind(1)  # [tp, rows] twice
         lse = sums.logsumexp(0)
-        loss = (weights * (lse - picked.sum(0))).where(weights != 0, 0).sum()  # 0 * inf must not count
-        if scale is None:
-            return loss, None
-        _to_gradient(logits, labels, self.real_rows, lse, weights.to(lse.dtype) * scale)
+        return lse - picked.sum(0), lse, logits
+
+    def _backward(self, n: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's cross-entropy, and this rank's summand of the gradient for n."""
+        losses, lse, logits = self._forward(n, labels)
+        _to_gradient(logits, labels, self.real_rows, lse, weights.to(lse.dtype))
         accumulate(self.weight, logits, n)
         if self.bias is not None and self.bias.grad is not None:
             self.bias.grad += logits.sum(0, dtype=self.bias.dtype)
-        return loss, matmul(logits, self.weight)
+        return losses, matmul(logits, self.weight)
 
 
 def _without_padding(logits: Tensor, real_rows: int) -> tuple[Tensor, Tensor]:
     columns = torch.arange(logits.size(1), device=logits.device)
-    return widen(logits).masked_fill(columns >= real_rows, -math.inf), columns
+    return widen(logits).masked_fill(columns >= real_rows, -1e30), columns  # finite: a rank may hold only padding
 
 
 @fused
 def _statistics(logits: Tensor, labels: Tensor, real_rows: int) -> Tensor:
     here = (labels >= 0) & (labels < logits.size(1))
     picked = widen(logits.gather(1, (labels * here)[:, None]))[:, 0].where(here, 0)
-    return torch.stack([_without_padding(logits, real_rows)[0].logsumexp(1), picked])[None]
+    wide, _ = _without_padding(logits, real_rows)
+    top = wide.amax(1, keepdim=True)  # spelled out like this, the compiler finds both reductions in one pass
+    return torch.stack([top[:, 0] + (wide - top).exp().sum(1).log(), picked])[None]
 
 
 @fused

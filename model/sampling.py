@@ -1,22 +1,71 @@
-"""Sampling text from a small model, by running it again on the latest tokens for each new one."""
+"""Using a model: the likelihood of given tokens, and drawing new ones. Both run the layers that training runs."""
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from model.batch import MicroBatch
+from model.cache import Cache
 from model.decoder import Decoder
 
 
-@torch.no_grad()
-def sample(model: Decoder, prompt: list[int], count: int, context: int, choices: int, temperature: float) -> list[int]:
-    """Continue `prompt` by `count` tokens, drawn from the ids below `choices`. The model is fp32, on the CPU."""
-    tokens, generator = list(prompt), torch.Generator().manual_seed(0)
-    for _ in range(count):
-        logits = logits_of(model, torch.tensor([tokens[-context:]]))[0, -1, :choices]
-        tokens.append(int(torch.multinomial((logits / temperature).softmax(0), 1, generator=generator)))
-    return tokens
+def advance(model: Decoder, tokens: Tensor, cache: Cache, layer: int | None = None) -> tuple[Tensor, Tensor | None]:
+    """Feed the next tokens, [B, n]. Return the residual stream, [B*n, d], at the end and after `layer`."""
+    stream = (tokens.numel(), model.width), model.residual
+    batch = MicroBatch(tokens, tokens, tokens, None, None, cache.length, stream, cache=cache)
+    x, chosen = model(batch, layer)
+    cache.length += tokens.size(1)
+    return x, chosen
 
 
 def logits_of(model: Decoder, tokens: Tensor) -> Tensor:  # [B, L] -> [B, L, V]
-    batch = MicroBatch(tokens, tokens, tokens, None, None, offset=0, stream=((0, 0), torch.float32))
-    return model(batch).unflatten(0, tokens.shape)
+    assert model.head
+    return model.head.logits(advance(model, tokens, Cache(tokens.size(1)))[0]).unflatten(0, tokens.shape)
+
+
+@torch.no_grad()
+def log_likelihoods(model: Decoder, tokens: Tensor, piece: int, layer: int | None = None) -> tuple[Tensor, Tensor]:
+    """log p of each token after the first, [B, L-1], and a layer's output, [B, L, d] or empty; both on the CPU."""
+    assert model.head
+    cache, scores, outputs = Cache(tokens.size(1)), [], []
+    for inputs, labels in zip(tokens.split(piece, 1), tokens.roll(-1, 1).split(piece, 1)):
+        x, chosen = advance(model, inputs, cache, layer)
+        scores.append(-model.head.cross_entropy(x, labels.flatten()).view_as(labels))
+        outputs.append(torch.empty(len(tokens), 0, 0) if chosen is None else chosen.unflatten(0, labels.shape).cpu())
+    return torch.cat(scores, 1)[:, :-1].cpu(), torch.cat(outputs, 1)
+
+
+def choose(logits: Tensor, temperature: float, top_k: int | None, top_p: float, generator: torch.Generator) -> int:
+    """Draw from the `top_k` likeliest tokens, and of those from the fewest that make up `top_p` of the probability."""
+    if temperature == 0:
+        return int(logits.argmax())
+    best, ids = logits.double().cpu().sort(descending=True, stable=True)
+    chances = (best[:top_k] / temperature).softmax(0)
+    chances[chances.cumsum(0) - chances >= top_p] = 0
+    return int(ids[torch.multinomial(chances, 1, generator=generator)])
+
+
+@torch.no_grad()
+def generate(
+    model: Decoder,
+    prompt: list[int],
+    *,
+    context: int,
+    choices: int,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    seed: int = 0,
+) -> Iterator[int]:
+    """Tokens below `choices`, without end. When `context` positions are full, it starts over from their later half."""
+    assert model.head
+    generator, tokens = torch.Generator().manual_seed(seed), list(prompt)
+    cache, unseen = Cache(context), prompt
+    while True:
+        if cache.length + len(unseen) > context:
+            cache, unseen = Cache(context), tokens[-max(1, context // 2) :]
+        x, _ = advance(model, torch.tensor([unseen], device=model.head.weight.device), cache)
+        unseen = [choose(model.head.logits(x[-1:])[0, :choices], temperature, top_k, top_p, generator)]
+        tokens += unseen
+        yield unseen[0]

@@ -45,6 +45,7 @@ class ModelSettings:
     num_groups_hyena_medium: Annotated[int | None, "filters in a D layer (unset: one per channel)"] = None
     num_groups_hyena_short: Annotated[int | None, "filters in an S layer (unset: one per channel)"] = None
     use_short_conv_bias: Annotated[bool, "S layers have a skip term, as D and H do"] = False
+    fp8_hyena_projection: Annotated[bool, "round the Hyena input projection to FP8, as Arc's 1b and 40b need"] = False
 
     # What the settings above come to, with the unset ones filled in.
 

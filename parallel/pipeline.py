@@ -52,6 +52,7 @@ class Pipeline:
     group: Group
     recompute: bool = False
     split_backward: bool = False
+    keep_every: int = 1  # recompute keeps the input of every so many segments, and finds the others again
 
     def run(self, batches: Sequence[MicroBatch], scale: Tensor | None = None) -> Tensor:
         """Return the micro-batches' summed loss (0 before the last stage), and add up `scale` times its gradient."""
@@ -91,14 +92,14 @@ class Pipeline:
         return loss
 
     def _forward(self, chunk: int, batch: MicroBatch, stream: Stream, training: bool) -> tuple[Stream, list]:
-        """Return the chunk's output and, for each segment, its tape or the input from which to redo that."""
-        saved: list[Tape | Stream] = []
+        """Return the chunk's output and, for each segment, its tape, the input from which to redo that, or neither."""
+        saved: list[Tape | Stream | None] = []
         for blocks in self.chunks[chunk]:
             # The model's last segment is about to go backward, so recomputing it would save nothing.
             final = self.head is not None and blocks is self.chunks[max(self.chunks)][-1]
             tape: Tape | None = {} if training and (final or not self.recompute) else None
             if training:
-                saved.append(stream if tape is None else tape)
+                saved.append(tape if tape is not None else None if len(saved) % self.keep_every else stream)
             stream = self._run_blocks(blocks, batch, stream, tape)
         return stream, saved
 
@@ -111,7 +112,7 @@ class Pipeline:
             record = tape[block] = Record()
             batch.deferred = record.deferred if self.split_backward else None
             stream = block(batch, *_Entry.apply(torch.empty(0, requires_grad=True), record.input_grads, *stream))
-            record.outputs = [get_gradient_edge(x) for x in stream]
+            record.outputs = [get_gradient_edge(x) for x in stream if x.requires_grad]  # a frozen embedding has none
             stream = [x.detach() for x in stream]
         return stream
 
@@ -128,20 +129,24 @@ class Pipeline:
 
     def _backward(self, chunk: int, batch: MicroBatch, grads: Stream, saved: list, last: bool) -> tuple[Stream, list]:
         """Return the gradient of the chunk's input, and the weight gradients that were put off."""
-        put_off = []
-        for blocks in reversed(self.chunks[chunk]):
+        put_off, segments = [], self.chunks[chunk]
+        for blocks in reversed(segments):
+            if saved[-1] is None:
+                for index in range(len(saved) - 1 - (len(saved) - 1) % self.keep_every, len(saved) - 1):
+                    saved[index + 1] = self._run_blocks(segments[index], batch, saved[index], None)
             tape = saved.pop()
             if not isinstance(tape, dict):
                 stream, tape = tape, {}
                 self._run_blocks(blocks, batch, stream, tape)
             for block in self.store.visit(blocks[::-1]):
                 record = tape.pop(block)
-                if self.split_backward:
+                if not self.split_backward:
+                    self.store.open_grads(block)
+                if record.outputs:
                     torch.autograd.backward(record.outputs, grads)
+                if self.split_backward:
                     put_off.append((block, record.deferred))
                 else:
-                    self.store.open_grads(block)
-                    torch.autograd.backward(record.outputs, grads)
                     self.store.reduce(block, last)
                 grads, record.input_grads[:] = record.input_grads[:], []
         return grads, put_off

@@ -37,6 +37,7 @@ class LayoutSettings:
     activation_checkpoint_recompute_num_layers: Annotated[
         int | None, "keep only the input of every so many layers (unset: 1)"
     ] = None
+    nested_recompute: Annotated[bool, "recompute those layers twice, so as to hold one layer's activations"] = False
     selective_activation_checkpointing: Annotated[bool, "recompute the attention core, and nothing else"] = False
 
     use_tp_pp_dp_mapping: Annotated[bool, "number the ranks tp-cp-pp-dp, not tp-cp-dp-pp"] = False

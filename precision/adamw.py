@@ -34,19 +34,21 @@ class AdamW:
         self.buckets, self.settings = buckets, settings
         self.mean = {bucket: torch.zeros_like(bucket.master) for bucket in buckets}
         self.square = {bucket: torch.zeros_like(bucket.master) for bucket in buckets}
-        self.updates = torch.zeros((), dtype=torch.float64, device=buckets[0].weights.device)
+        self.updates = torch.zeros((), dtype=torch.float64)
 
     def step(self, lr: float, grad_norm: Tensor, loss_scale: float = 1.0) -> None:
         """Unscale, clip, update and round. If `grad_norm`, the unscaled one, is not finite, nothing changes."""
         s, finite = self.settings, grad_norm.isfinite()
-        self.updates += finite
+        self.updates = self.updates.to(grad_norm.device) + finite
         one = torch.ones_like(grad_norm)
         clip = (s.clip_grad / (grad_norm + 1e-6)).clamp(max=1) if s.clip_grad else one
         step_size = lr / (1 - s.adam_beta1**self.updates)
         unbias = (1 - s.adam_beta2**self.updates).rsqrt()
         rates = one - s.adam_beta1, one - s.adam_beta2
         scalars = torch.stack([clip / loss_scale, *rates, step_size, unbias, one * lr * s.wd])
-        scalars = scalars.where(finite, 0).to(self.buckets[0].master)
+        scalars = scalars.where(finite, 0)
+        if self.buckets:  # a stage may be frozen whole
+            scalars = scalars.to(self.buckets[0].master)
 
         for bucket in self.buckets:
             master, weights = bucket.master, bucket.weight_shard

@@ -82,7 +82,7 @@ class Fp8Matmuls(Matmuls):
         return dx, replace(dy8, rows=None) if self.fp8.wgrad else dy
 
     def weight_grad(self, weight: Tensor, dy: Any, x: Any) -> None:
-        if not self.fp8.wgrad:
+        if not (self.fp8.wgrad and weight.requires_grad):
             accumulate(weight, dy, x)
             return
         if isinstance(x, Tensor):  # sequence parallelism has gathered it anew

@@ -29,9 +29,10 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, channels_first: boo
 
 
 def accumulate(weight: Tensor, dy: Tensor, x: Tensor) -> None:
-    """weight.grad += dyᵀ x, summed in the gradient's precision."""
+    """weight.grad += dyᵀ x, summed in the gradient's precision. A frozen weight has none."""
     grad = weight.grad
-    assert grad is not None
+    if grad is None:
+        return
     if x.is_cuda and x.dtype != grad.dtype:
         torch.addmm(grad, dy.T, x, out_dtype=grad.dtype, out=grad)
     else:

@@ -1,13 +1,14 @@
 """Put the parts together: each gets its groups and its own few settings."""
 
 import math
-
-import torch
+from dataclasses import replace
+from itertools import islice
 
 from data.tokenizer import Tokenizer
 from model.decoder import Decoder
 from model.linear import ColumnLinear, RowLinear
-from model.sampling import sample
+from model.lora import add_adapters, matches
+from model.sampling import generate
 from parallel.data import DataParallel
 from parallel.grid import Grid
 from parallel.pipeline import Pipeline
@@ -23,33 +24,53 @@ LARGEST_SAMPLED_MODEL = 20e6  # parameters: the closing sample is drawn on one C
 
 def build(s: Settings, grid: Grid) -> tuple[DataParallel, Pipeline, Fp8 | None]:
     """This rank's part of a freshly initialised model: who holds its parameters, and who runs its layers."""
-    policy = Policy.of(s)
+    fp8 = None
+    if s.fp8:
+        keep_weights = s.sharding not in ("full", "hybrid") or grid.shards.size == 1
+        fp8 = Fp8(4 * len(s.pattern), grid.device, s.fp8_recipe == "delayed", s.fp8_wgrad, keep_weights)
+    model = make_model(s, grid, fp8)
+    store = hold(model, s, grid)
+    store.fill(lambda name, shard: shard.initial_value(name, s.seed, grid.device))
+    pipeline = Pipeline(
+        model.chunks,
+        model.head,
+        store,
+        grid.pp,
+        recompute=s.recompute_every > 0,
+        split_backward=s.pipeline_schedule == "zero-bubble",
+        keep_every=max(1, s.recompute_every * s.nested_recompute),
+    )
+    return store, pipeline, fp8
+
+
+def make_model(s: Settings, grid: Grid, fp8: Fp8 | None = None) -> Decoder:
+    """Its parameters have shapes, but no memory yet."""
     model = Decoder(
         s,
         grid,
-        policy.compute,
+        Policy.of(s),
         sequence_parallel=s.sequence_parallel,
-        chunk_sizes=chunk_sizes(s),
-        segment_size=s.recompute_every,
+        chunk_sizes=chunk_sizes(s) if grid.pp.size > 1 else (),
+        segment_size=min(1, s.recompute_every) if s.nested_recompute else s.recompute_every,
         recompute_attention=s.selective_activation_checkpointing,
-        triton=s.kernels == "triton",
+        triton=s.kernels == "triton" and grid.device.type == "cuda",
     )
-    store = DataParallel(model.named(), model.blocks(), grid, s, policy.compute, policy.wire)
-    store.fill(lambda name, shard: shard.initial_value(name, s.seed, grid.device))
-    split_backward = s.pipeline_schedule == "zero-bubble"
-    pipeline = Pipeline(model.chunks, model.head, store, grid.pp, s.recompute_every > 0, split_backward)
-    return store, pipeline, _use_fp8(s, model, store) if s.fp8 else None
+    if fp8:  # four linears per layer; the embedding and the logits stay in bf16
+        for index, layer in model.layers.items():
+            linears = [module for module in layer.modules() if isinstance(module, ColumnLinear | RowLinear)]
+            for number, linear in enumerate(linears, start=4 * int(index)):
+                linear.matmuls = Fp8Matmuls(fp8, number)
+    if s.lora_dim:
+        add_adapters(model, s)
+    for name, parameter in model.named().items():
+        if matches(name, s.freeze or []):
+            parameter.requires_grad_(False)
+    return model
 
 
-def _use_fp8(s: Settings, model: Decoder, store: DataParallel) -> Fp8:
-    """Each layer has four linears. The embedding and the logits stay in bf16."""
-    keep_weights = not any(bucket.transient_weights for bucket in store.buckets)
-    fp8 = Fp8(4 * len(s.pattern), store.grid.device, s.fp8_recipe == "delayed", s.fp8_wgrad, keep_weights)
-    for index, layer in model.layers.items():
-        linears = [module for module in layer.modules() if isinstance(module, ColumnLinear | RowLinear)]
-        for number, linear in enumerate(linears, start=4 * int(index)):
-            linear.matmuls = Fp8Matmuls(fp8, number)
-    return fp8
+def hold(model: Decoder, s: Settings, grid: Grid) -> DataParallel:
+    policy = Policy.of(s)
+    return DataParallel(model.named(), model.blocks(), grid, s, policy.compute, policy.wire)
 
 
 def make_scaler(s: Settings) -> LossScaler:
@@ -64,25 +85,27 @@ def make_scaler(s: Settings) -> LossScaler:
 
 
 def whole_shapes(s: Settings, trainable_only: bool = False) -> dict[str, tuple[int, ...]]:
-    """Every tensor of the whole model, by name. Parameters are born without memory, so this takes none."""
-    parameters = Decoder(s, Grid()).named()
+    """Every tensor of the whole model, by name."""
+    parameters = make_model(s, Grid()).named()
     return {name: shard_of(p).shape for name, p in parameters.items() if p.requires_grad or not trainable_only}
 
 
 def count_parameters(s: Settings) -> int:
+    """Those that are trained."""
     return sum(map(math.prod, whole_shapes(s, trainable_only=True).values()))
 
 
 def show_sample(s: Settings, store: DataParallel, tokenizer: Tokenizer) -> None:
     """Print what a small model has learned. All ranks call this; the first gathers the weights and samples alone."""
-    if count_parameters(s) > LARGEST_SAMPLED_MODEL:
+    shapes = whole_shapes(s)
+    if sum(map(math.prod, shapes.values())) > LARGEST_SAMPLED_MODEL:
         return
-    weights = store.whole(lambda bucket: bucket.master, whole_shapes(s))
+    weights = store.whole(lambda bucket: bucket.master, shapes)
     if store.grid.world.rank == 0:
-        model = Decoder(s, Grid())
-        copy = DataParallel(model.named(), model.blocks(), Grid(), Settings(), torch.float32)
-        copy.fill(lambda name, _: weights[name])
-        choices = min(s.vocabulary, tokenizer.vocab_size)
-        tokens = sample(model, list(tokenizer.encode("    def ")), 300, s.seq_length, choices, temperature=0.6)
-        text = "".join(c for c in tokenizer.decode(tokens) if c.isprintable() or c == "\n")
+        s = replace(s, precision="fp32", freeze=["*"])
+        model = make_model(s, Grid())
+        hold(model, s, Grid()).fill(lambda name, _: weights[name])
+        prompt, choices = tokenizer.encode("    def "), min(s.vocabulary, tokenizer.vocab_size)
+        tokens = islice(generate(model, prompt, context=s.seq_length, choices=choices, temperature=0.6), 300)
+        text = "".join(c for c in tokenizer.decode([*prompt, *tokens]) if c.isprintable() or c == "\n")
         print(f"\nA sample of what it has learned:\n\n{text}", flush=True)

@@ -3,6 +3,10 @@ import os
 import pytest
 import torch
 
+# The tests' tensors are tiny, and on a busy machine a second thread costs far more than it gains.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 

@@ -53,6 +53,7 @@ CASES = {
     1: [
         *(case(model, **layout) for model in MODELS for layout in ({"micro": 1}, {"every": 2}, {"selective": True})),
         case("evo2", schedule="zero-bubble", micro=2),
+        case("llama", {"num_layers": 8}, every=3, nested_recompute=True),
     ],
     2: [
         *doubled(1),
@@ -63,6 +64,7 @@ CASES = {
         case("gpt", {"max_steps": 5}, pp=2, v=2),
         case("evo2", pp=2, pipeline_layers="3,2"),  # the first stage has no attention
         case("evo2", sharding="full", every=2, optimizer_cpu_offload=True),
+        case("evo2", pp=2, every=2, nested_recompute=True),
         case("evo2", LONG, cp=2),
         case("gpt", DOCUMENTS, cp=2),
         case("llama", THREE_HEADS, cp=2, selective=True),

@@ -21,12 +21,13 @@ from model.settings import ModelSettings
 from parallel.data import DataParallel
 from parallel.grid import Grid
 from parallel.shard import shard_of
+from precision.policy import Policy
 from run.parse import load
 
 
 def fresh(settings, dtype=torch.float64):
     s = load(settings)
-    decoder = Decoder(s, Grid(), dtype)
+    decoder = Decoder(s, Grid(), Policy(dtype, dtype))
     store = DataParallel(decoder.named(), decoder.blocks(), Grid(), s, dtype)
     store.fill(lambda name, shard: shard.initial_value(name, 0, torch.device("cpu")))
     return decoder
@@ -192,8 +193,12 @@ def test_every_counted_token_weighs_the_same(tmp_path):
             parameter[: len(together["initial"][name])] = together["initial"][name]
     ids = torch.tensor(list(text))
     tokens, labels = ids[:-1].view(2, 64), ids[1:].view(2, 64)
-    batch = MicroBatch(tokens, labels, labels, None, None, 0, (None, torch.float64))
-    loss = F.cross_entropy(decoder(batch), labels.flatten(), ignore_index=ord("N"), reduction="sum") / 64
+    loss = (
+        F.cross_entropy(
+            logits_of(decoder, tokens).flatten(0, 1), labels.flatten(), ignore_index=ord("N"), reduction="sum"
+        )
+        / 64
+    )
     loss.backward()
     assert_close(together["metrics"][0]["loss"], loss, 1e-12)
     for name in ("layers.0.mixer.project.weight", "layers.2.mixer.gamma", "embedding.weight", "head.norm.weight"):
