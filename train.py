@@ -28,6 +28,8 @@ from run.checkpoints import Checkpoints, open_checkpoints
 from run.feed import feed, open_data
 from run.launch import exit_with, find_place, join, start_ranks
 from run.log import Log
+from run.monitors import Monitors
+from run.oom import explain_out_of_memory
 from run.parse import load, read_flags
 from run.resolve import choose_tokenizer, resolve
 from run.settings import Settings
@@ -44,10 +46,13 @@ def train(s: Settings, grid: Grid, tokenizer: Tokenizer, checkpoints: Checkpoint
     optimizer, scaler = AdamW(store.trainable, s), make_scaler(s)
     origin = checkpoints.restore(State(store, optimizer, scaler, fp8), corpus)
     log = Log(s, grid, progress.step, corpus.summary, origin)
+    monitors = Monitors(s, store, log, progress.step)
 
     steps = range(progress.step, s.last_step)
-    with closing(feed(corpus.train, progress.samples, steps, s, grid, training=True)) as data:
+    with log, closing(monitors), closing(feed(corpus.train, progress.samples, steps, s, grid, training=True)) as data:
         for step, (batches, count) in enumerate(data, start=steps.start + 1):
+            monitors.before_step(step)
+
             # Forward and backward. Each layer's gradients leave for the other ranks as soon as they are complete.
             if fp8:
                 fp8.start_step()
@@ -82,11 +87,13 @@ def train(s: Settings, grid: Grid, tokenizer: Tokenizer, checkpoints: Checkpoint
             progress.advance(s.batch, metrics.get("val_loss"))
             log.step(step, metrics)
             reason = stop.reason(step, checkpoints.seconds_per_save)
+            monitors.after_step(step, stopping=bool(reason))
             if reason or s.due(step, s.save_interval or s.validation_interval):
                 checkpoints.save()
             if reason and step < s.max_steps:
                 log.say(f"stopping after step {step} for {reason}")
-                return
+                break
+        log.finish()
 
     if progress.step >= s.max_steps:
         require(optimizer.updates > 0 or not steps, "every step overflowed; train longer, or lower --init-loss-scale")
@@ -124,7 +131,7 @@ def main(settings: Settings | Mapping[str, Any]) -> None:
     if place.world_size > 1 and place.rendezvous is None:
         start_ranks(s, place.world_size)
         return
-    with join(s, place) as grid:
+    with join(s, place) as grid, explain_out_of_memory(s, grid):
         stop = Stop(s, grid, started)
         with on_sigterm(stop.signal), open_checkpoints(s, grid, tokenizer) as checkpoints:
             train(s, grid, tokenizer, checkpoints, stop)

@@ -8,6 +8,7 @@ import argparse
 import difflib
 import math
 import os
+import shutil
 import typing
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
@@ -21,15 +22,15 @@ from ckpt import directory
 from ckpt.index import read_index
 from errors import UserError, require
 from model.settings import ModelSettings
+from run import nemo
+from run.nemo import flag
 from run.settings import GROUPS, Settings
 
 CONFIGS = Path(__file__).resolve().parent.parent / "configs"
 HINTS = typing.get_type_hints(Settings)
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+DESCRIPTION = """Train GPT, Llama or Evo2. With no arguments: a tiny model on Python's standard library.
+Flags beat --config, which beats --model-size, which beats the defaults below. To resume, run the same command again."""
 
 
 def load(given: Mapping[str, Any]) -> Settings:
@@ -37,14 +38,18 @@ def load(given: Mapping[str, Any]) -> Settings:
     flags = dict(given)
     config = flags.pop("config", None)
     from_file = read_yaml(Path(config)) if config else {}
-    inherited = from_file.pop("model_size", None)
-    presets = _preset(flags.pop("model_size", None) or inherited)
+    size, inherited = flags.pop("model_size", None), from_file.pop("model_size", None)
+    presets = _preset(size or inherited)
+    idle = {name: layer.pop(name) for layer in (from_file, flags) for name in nemo.NO_EFFECT if name in layer}
     own = [(f"{config}: ", from_file), ("", flags)]
     settings = _merge([*presets, *own])
     if source := source_of_weights(settings):
         stored = read_index(source)["settings"]
         model = {field.name: stored[field.name] for field in fields(ModelSettings) if field.name in stored}
         settings = _merge([*presets, (f"{source}: ", model), *own])
+    nemo.settle(settings, [name for name, value in idle.items() if name in nemo.CHOICES or convert(value, bool, name)])
+    if settings.wandb_project and not settings.model_name:
+        settings.model_name = str(size or Path(config or "custom").stem).removeprefix("evo2-")
     return settings
 
 
@@ -66,14 +71,17 @@ def _merge(layers: list[tuple[str, dict[str, Any]]]) -> Settings:
     return Settings(**values)
 
 
+def _presets() -> dict[str, Path]:
+    return {path.stem.removeprefix("evo2-"): path for path in sorted(CONFIGS.glob("*.yaml"))}
+
+
 def _preset(name: Any) -> list[tuple[str, dict[str, Any]]]:
     """A file of configs/, after those that it builds on."""
     if not name:
         return []
-    presets = {path.stem.removeprefix("evo2-"): path for path in sorted(CONFIGS.glob("*.yaml"))}
-    path = presets.get(str(name).lower().removeprefix("evo2-"))
+    path = _presets().get(str(name).lower().removeprefix("evo2-"))
     if path is None:
-        raise UserError(f"--model-size {name} is not a preset; choose from {', '.join(presets)}")
+        raise UserError(f"--model-size {name} is not a preset; choose from {', '.join(_presets())}")
     values = read_yaml(path)
     return [*_preset(values.pop("model_size", None)), (f"{path}: ", values)]
 
@@ -154,31 +162,50 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}; see --help")
 
 
+class _Help(argparse.RawDescriptionHelpFormatter):
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, max_help_position=38, width=min(120, shutil.get_terminal_size((120, 0)).columns))
+
+    def _format_action_invocation(self, action: argparse.Action) -> str:
+        if isinstance(action, argparse.BooleanOptionalAction):
+            return "--[no-]" + action.option_strings[0][2:]
+        return super()._format_action_invocation(action)
+
+
 def read_flags(argv: list[str]) -> dict[str, Any]:
     """The settings that the command line names, still as text."""
-    description = "Train GPT, Llama or Evo2. With no arguments: a tiny model on Python's standard library."
-    parser = _Parser(
-        usage="%(prog)s [--config FILE] [--SETTING VALUE ...]", description=description, allow_abbrev=False
-    )
+    usage = "%(prog)s [--model-size NAME] [--config FILE] [--SETTING VALUE ...]"
+    parser = _Parser(usage=usage, description=DESCRIPTION, formatter_class=_Help, allow_abbrev=False)
     parser.argument_default = argparse.SUPPRESS
-    parser.add_argument("--config", metavar="FILE", help="a YAML file of settings; flags beat it")
-    parser.add_argument("--model-size", metavar="NAME", help="a preset of configs/, such as 1b; --config beats it")
-    known = ["--config", "--model-size"]
+    parser.add_argument("--model-size", metavar="NAME", help="a preset of configs/: " + ", ".join(_presets()))
+    parser.add_argument("--config", metavar="FILE", help="a YAML file of settings, such as `hidden_size: 768`")
     for title, group in GROUPS.items():
         section = parser.add_argument_group(title)
         for name, annotated in typing.get_type_hints(group, include_extras=True).items():
-            (kind, _), text, default = _unwrap(HINTS[name]), get_args(annotated)[1], getattr(Settings, name, None)
-            options: dict[str, Any] = {"metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
-            if kind is bool:
-                options = {"action": argparse.BooleanOptionalAction}
-            elif get_origin(kind) is Literal:
-                options = {"metavar": "|".join(get_args(kind))}
-            elif get_origin(kind) is list:
-                options = {"metavar": "ITEM", "nargs": "+", "action": "extend"}
-            text += "" if default is None else f" (default: {default})"
-            section.add_argument(flag(name), help=text.replace("%", "%%"), **options)
-            known.append(flag(name))
+            text, default = get_args(annotated)[1], getattr(Settings, name, None)
+            if default is not None:
+                text += f" (default: {('off', 'on')[default] if isinstance(default, bool) else default})"
+            spellings = [*nemo.SHORT.get(name, ()), flag(name)]
+            section.add_argument(*spellings, help=text.replace("%", "%%"), **_argument(HINTS[name]))
+    section = parser.add_argument_group("accepted for NeMo's sake, with no effect")
+    for name, reason in nemo.NO_EFFECT.items():
+        options: dict[str, Any] = {"choices": nemo.CHOICES[name]} if name in nemo.CHOICES else {"action": "store_true"}
+        section.add_argument(flag(name), help=reason, **options)
+
     flags, unknown = parser.parse_known_args(argv)
     if unknown:
+        known = map(flag, ["config", "model_size", *HINTS, *nemo.NO_EFFECT])
         raise UserError(f"{unknown[0]} is not an option{suggestion(unknown[0].split('=')[0], known)}")
     return vars(flags)
+
+
+def _argument(hint: Any) -> dict[str, Any]:
+    """How argparse is to read and show a setting of this type."""
+    kind, _ = _unwrap(hint)
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if get_origin(kind) is Literal:
+        return {"metavar": "|".join(get_args(kind))}
+    if get_origin(kind) is list:
+        return _argument(get_args(kind)[0]) | {"nargs": "+", "action": "extend"}
+    return {"metavar": {int: "N", float: "X"}.get(kind, "TEXT")}

@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
+from importlib.util import find_spec
 
 import torch
 
@@ -14,11 +15,12 @@ from parallel.schedule import balance
 from precision import engine
 from run.nccl import nccl_options
 from run.parse import flag, source_of_weights
-from run.settings import Settings
+from run.settings import MonitorSettings, Settings
 
 MAY_BE_ZERO = {
     *("lr", "min_lr", "wd", "clip_grad", "warmup_steps", "constant_steps", "seed", "limit_val_batches", "workers"),
     *("hidden_dropout", "attention_dropout", "adam_beta1", "adam_beta2", "save_top_k"),
+    *("debug_ddp_parity_freq", "gc_interval", "nsys_start_step"),
 }
 BELOW_ONE = {"hidden_dropout", "attention_dropout", "adam_beta1", "adam_beta2"}
 DEFAULT_BATCH = 24
@@ -47,13 +49,20 @@ def resolve(given: Settings, world_size: int, ranks_per_node: int, vocab_size: i
     _batch(s, world_size // s.model_parallel_size)
     _pipeline(s, world_size // s.model_parallel_size)
     _precision(s)
+    _monitors(s, world_size)
     require(s.ckpt_dir or not s.restore_optimizer_from_ckpt, "--restore-optimizer-from-ckpt needs --ckpt-dir")
     nccl_options(s.nccl_communicator_config_path)
     s.val_check_interval = s.validation_interval
-    if s.experiment_dir is None:  # the same command finds its directory again; any other gets its own
-        changed = {name: x for name, x in asdict(given).items() if x != getattr(Settings, name) and "exit_" not in name}
-        s.experiment_dir = f"runs/{hashlib.sha256(repr(sorted(changed.items())).encode()).hexdigest()[:8]}"
+    if s.experiment_dir is None:
+        s.experiment_dir = _default_folder(given)
     return s
+
+
+def _default_folder(given: Settings) -> str:
+    """The same command finds its folder again, however it is watched or stopped; any other gets its own."""
+    aside = {"exit_after_step", "exit_duration_in_mins", *(field.name for field in fields(MonitorSettings))}
+    changed = {name: x for name, x in asdict(given).items() if x != getattr(Settings, name) and name not in aside}
+    return f"runs/{hashlib.sha256(repr(sorted(changed.items())).encode()).hexdigest()[:8]}"
 
 
 def _divides(divisor: int, name: str, number: int, what: str) -> None:
@@ -125,7 +134,6 @@ def _precision(s: Settings) -> None:
         s.min_loss_scale <= s.init_loss_scale < 2**128,
         f"--init-loss-scale {s.init_loss_scale} must lie between --min-loss-scale {s.min_loss_scale} and 3e38",
     )
-    require(s.fp8 or not s.fp8_wgrad, "--fp8-wgrad needs --fp8")
     if not s.fp8:
         return
     engine.require_support(s.accelerator)
@@ -138,6 +146,19 @@ def _precision(s: Settings) -> None:
     for name, size in sizes.items():
         require(size % 16 == 0, f"--fp8 needs sizes that are multiples of 16, but {name} is {size}")
     engine.library()
+
+
+def _monitors(s: Settings, world_size: int) -> None:
+    require(
+        not (s.wandb and s.wandb_project) or find_spec("wandb"),
+        f"--wandb-project {s.wandb_project} needs the wandb package; install Plait's wandb extra, or add --no-wandb",
+    )
+    if s.nsys_profiling or s.torch_profiling:
+        require(s.nsys_profiling != s.torch_profiling, "--nsys-profiling and --torch-profiling conflict; give only one")
+        start, end, last_rank = s.nsys_start_step, s.nsys_end_step or math.inf, max(s.nsys_ranks or [0])
+        require(start < end, f"--nsys-end-step {end} must be above --nsys-start-step {start}")
+        require(start < s.max_steps, f"--nsys-start-step {start} must be below --max-steps {s.max_steps}")
+        require(last_rank < world_size, f"--nsys-ranks names {last_rank}, but the ranks are 0 to {world_size - 1}")
 
 
 def _layout(s: Settings, world_size: int, ranks_per_node: int) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from ckpt.settings import CheckpointSettings
 from data.settings import DataSettings
+from model.lora import FineTuneSettings
 from model.settings import ModelSettings
 from parallel.settings import LayoutSettings
 from precision.settings import OptimizerSettings, PrecisionSettings
@@ -23,15 +24,45 @@ class RunSettings:
     seed: Annotated[int, "of the initial weights, the sample order and dropout"] = 1234
     val_check_interval: Annotated[int | None, "steps between validations (unset: half of the run)"] = None
     limit_val_batches: Annotated[int, "global batches per validation; 0 for none"] = 20
-    log_every_n_steps: Annotated[int, "steps between lines of the log"] = 1
     compile: Annotated[bool, "on a GPU, compile the element-wise work"] = True
     deterministic: Annotated[bool, "on a GPU, use only kernels that give the same bits each time; slower"] = False
     kernels: Annotated[Literal["triton", "reference"], "on a GPU, what runs the Hyena operators"] = "triton"
 
 
 @dataclass(kw_only=True)
+class MonitorSettings:
+    """None of these changes the result, or the run's folder."""
+
+    log_every_n_steps: Annotated[int, "steps between lines of the log"] = 1
+    tensorboard: Annotated[bool, "write curves for TensorBoard, if it is installed"] = True
+    wandb_project: Annotated[str | None, "send curves and settings to this project of Weights & Biases"] = None
+    wandb: Annotated[bool, "--no-wandb sends nothing, even with a project"] = True
+    wandb_run_id: Annotated[str | None, "the W&B run to start or continue (unset: this folder's)"] = None
+    wandb_group: Annotated[str | None, "the W&B run's group"] = None
+    wandb_job_type: Annotated[str | None, "the W&B run's job type"] = None
+    model_name: Annotated[str | None, "the model in the W&B run's name (unset: the preset or the config file)"] = None
+
+    log_parameters_and_shapes: Annotated[bool, "print each parameter's shape, dtypes and weight decay"] = False
+    debug_ddp_parity_freq: Annotated[int, "steps between checks that all copies of a weight are equal; 0 for none"] = 0
+    gc_interval: Annotated[int, "steps between garbage collections on all ranks at once; 0 leaves it to Python"] = 0
+    nsys_profiling: Annotated[bool, "mark steps for `nsys profile --capture-range cudaProfilerApi`"] = False
+    torch_profiling: Annotated[bool, "write a torch.profiler trace into the run's folder"] = False
+    nsys_start_step: Annotated[int, "either profiler starts once so many steps are done"] = 0
+    nsys_end_step: Annotated[int | None, "and stops after this one (unset: the last; for a trace, after three)"] = None
+    nsys_ranks: Annotated[list[int] | None, "the ranks that either profiler watches (unset: 0)"] = None
+
+
+@dataclass(kw_only=True)
 class Settings(
-    CheckpointSettings, LayoutSettings, PrecisionSettings, OptimizerSettings, DataSettings, ModelSettings, RunSettings
+    MonitorSettings,
+    FineTuneSettings,
+    CheckpointSettings,
+    LayoutSettings,
+    PrecisionSettings,
+    OptimizerSettings,
+    DataSettings,
+    ModelSettings,
+    RunSettings,
 ):
     """run/resolve.py fills in the unset fields that depend on others, and checks them all."""
 
@@ -78,4 +109,6 @@ GROUPS = {
     "precision": PrecisionSettings,
     "layout": LayoutSettings,
     "checkpoints": CheckpointSettings,
+    "fine-tuning": FineTuneSettings,
+    "logs and monitors": MonitorSettings,
 }
