@@ -2,6 +2,9 @@
 
   train      train a model; the same as train.py
   prepare    turn FASTA, text or JSONL files into token files
+  convert    bring a checkpoint in from another project's format, or take one out
+  plan       show a run's memory, traffic and pipeline before launching it
+  plot       draw the curves of one or more runs
 
 Each verb has its own --help.
 """
@@ -11,7 +14,8 @@ from importlib import import_module
 
 from errors import UserError, end, require
 
-VERBS = {"train": ("train", "command_line"), "prepare": ("tools.prepare", "main")}
+VERBS = {"train": ("train", "command_line")}
+VERBS |= {verb: (f"tools.{verb}", "main") for verb in ("prepare", "convert", "plan", "plot")}
 
 
 def main() -> None:
