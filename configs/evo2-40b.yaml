@@ -8,3 +8,4 @@ num_groups_hyena_short: 512
 num_groups_hyena_medium: 512
 rotary_base: 1e6
 activation_checkpoint_recompute_num_layers: 2
+sharding: full  # any number of 80 GB GPUs from 16 on; with tensor or pipeline parallelism, use --sharding optimizer

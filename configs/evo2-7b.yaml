@@ -1,4 +1,4 @@
-# Evo2 7b, as NeMo defines it. The other Evo2 presets build on this one.
+# Evo2 7b, as NeMo defines it. It fits 8 or more GPUs of 80 GB as it is. The other Evo2 presets build on it.
 hybrid_override_pattern: SDH*SDHSDH*SDHSDH*SDHSDH*SDHSDH*
 hidden_size: 4096
 ffn_hidden_size: 11008

@@ -82,6 +82,20 @@ def read_batches(paths: Sequence[Path], json_key: str, progress: Callable[[int],
             progress(raw.tell() - done)
 
 
+def read_records(path: Path, json_key: str) -> Iterator[tuple[str, bytes]]:
+    """Each record's name and text, whole."""
+    name, parts = None, list[bytes]()
+    for batch in read_batches([path], json_key, lambda _: None):
+        for starts, text in batch:
+            if starts is not None and name is not None:
+                yield name, b"".join(parts)
+            if starts is not None:
+                name, parts = starts, []
+            parts.append(text)
+    if name is not None:
+        yield name, b"".join(parts)
+
+
 def fasta_pieces(file: TextIO, path: Path) -> Iterator[Piece]:
     header = None
     while block := file.read(BLOCK):

@@ -50,7 +50,8 @@ class Embedding(nn.Module):
         if self.positions is not None:
             positions = batch.positions
             if positions is None:
-                positions = (torch.arange(batch.tokens.size(1), device=x.device) + batch.offset).expand_as(batch.tokens)
+                positions = torch.arange(batch.tokens.size(1), device=x.device) + batch.offset
+                positions = positions.clamp(max=len(self.positions) - 1).expand_as(batch.tokens)  # padding lies beyond
             x = x + _Lookup.apply(tp.own_tokens(positions.flatten()), self.positions, batch.deferred)
         return (F.dropout(x, batch.dropout(self.dropout, "embedding", tp.token_rank)),)
 

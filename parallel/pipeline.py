@@ -10,6 +10,7 @@ of the pp*v - 1 boundaries between chunks once forward and once backward.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, takewhile
 from typing import Any, Protocol
 
 import torch
@@ -53,6 +54,11 @@ class Pipeline:
     recompute: bool = False
     split_backward: bool = False
     keep_every: int = 1  # recompute keeps the input of every so many segments, and finds the others again
+
+    def __post_init__(self) -> None:
+        # Frozen blocks at the very start need no backward pass.
+        blocks = chain.from_iterable(self.chunks.get(0, []))
+        self.inert = set(takewhile(lambda block: not any(p.requires_grad for p in block.parameters()), blocks))
 
     def run(self, batches: Sequence[MicroBatch], scale: Tensor | None = None) -> Tensor:
         """Return the micro-batches' summed loss (0 before the last stage), and add up `scale` times its gradient."""
@@ -105,14 +111,14 @@ class Pipeline:
 
     def _run_blocks(self, blocks: list[nn.Module], batch: MicroBatch, stream: Stream, tape: Tape | None) -> Stream:
         for block in self.store.visit(blocks):
-            if tape is None:
+            if tape is None or block in self.inert:
                 with torch.no_grad():
                     stream = block(batch, *stream)
                 continue
             record = tape[block] = Record()
             batch.deferred = record.deferred if self.split_backward else None
             stream = block(batch, *_Entry.apply(torch.empty(0, requires_grad=True), record.input_grads, *stream))
-            record.outputs = [get_gradient_edge(x) for x in stream if x.requires_grad]  # a frozen embedding has none
+            record.outputs = [get_gradient_edge(x) for x in stream]
             stream = [x.detach() for x in stream]
         return stream
 
@@ -131,6 +137,8 @@ class Pipeline:
         """Return the gradient of the chunk's input, and the weight gradients that were put off."""
         put_off, segments = [], self.chunks[chunk]
         for blocks in reversed(segments):
+            if blocks[-1] in self.inert:
+                return [], put_off
             if saved[-1] is None:
                 for index in range(len(saved) - 1 - (len(saved) - 1) % self.keep_every, len(saved) - 1):
                     saved[index + 1] = self._run_blocks(segments[index], batch, saved[index], None)
@@ -138,12 +146,11 @@ class Pipeline:
             if not isinstance(tape, dict):
                 stream, tape = tape, {}
                 self._run_blocks(blocks, batch, stream, tape)
-            for block in self.store.visit(blocks[::-1]):
+            for block in self.store.visit([block for block in reversed(blocks) if block not in self.inert]):
                 record = tape.pop(block)
                 if not self.split_backward:
                     self.store.open_grads(block)
-                if record.outputs:
-                    torch.autograd.backward(record.outputs, grads)
+                torch.autograd.backward(record.outputs, grads)
                 if self.split_backward:
                     put_off.append((block, record.deferred))
                 else:

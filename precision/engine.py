@@ -33,6 +33,7 @@ def require_support(accelerator: str) -> None:
         accelerator == "cuda" and torch.cuda.get_device_capability() >= (8, 9),
         "--fp8 needs a GPU with FP8 units (Ada, Hopper or later), and this run has none; leave it out",
     )
+    library()
 
 
 @cache

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import islice
 
 from data.tokenizer import Tokenizer
+from errors import require
 from model.decoder import Decoder
 from model.linear import ColumnLinear, RowLinear
 from model.lora import add_adapters, matches
@@ -24,6 +25,7 @@ LARGEST_SAMPLED_MODEL = 20e6  # parameters: the closing sample is drawn on one C
 
 def build(s: Settings, grid: Grid) -> tuple[DataParallel, Pipeline, Fp8 | None]:
     """This rank's part of a freshly initialised model: who holds its parameters, and who runs its layers."""
+    require(count_parameters(s), f"--freeze {' '.join(s.freeze or [])} leaves nothing to train")
     fp8 = None
     if s.fp8:
         keep_weights = s.sharding not in ("full", "hybrid") or grid.shards.size == 1

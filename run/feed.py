@@ -1,9 +1,11 @@
 """From the loader's samples to micro-batches on this rank's device, cut to its piece of each sequence."""
 
+import math
 from collections.abc import Generator
 from contextlib import closing
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from data import loader
@@ -13,6 +15,9 @@ from model.batch import MicroBatch
 from parallel.grid import Grid
 from precision.policy import Policy
 from run.settings import Settings
+
+# A GPU's matmuls and kernels are several times slower at odd lengths. Padding comes last and weighs 0 in the loss.
+PADDED_ON = {"cuda"}
 
 
 def open_data(s: Settings, tokenizer: Tokenizer, segments: list[int], validation_samples: int) -> Corpus:
@@ -32,13 +37,15 @@ def feed(
     samples: Samples, first_sample: int, steps: range, s: Settings, grid: Grid, training: bool
 ) -> Generator[tuple[list[MicroBatch], Tensor], None, None]:
     """For each step: this rank's micro-batches, and the whole global batch's count, by which its loss is divided."""
-    length = s.seq_length // grid.cp.size
+    multiple = math.lcm(16, grid.tp.size) if grid.device.type in PADDED_ON else 1
+    length = math.ceil(s.seq_length / (grid.cp.size * multiple)) * multiple
     offset = grid.cp.rank * length
     tokens = s.micro_batch * length // (grid.tp.size if s.sequence_parallel else 1)
     stream = (tokens, s.hidden_size), Policy.of(s).residual
 
     def piece(x: Tensor) -> Tensor:  # [B, L] -> [B, L/cp]
-        return x[:, offset : offset + length].to(grid.device, non_blocking=True).contiguous()
+        x = x[:, offset : offset + length].to(grid.device, non_blocking=True)
+        return F.pad(x, (0, length - x.size(1)))
 
     def micro_batch(b: loader.Batch, step: int, index: int) -> MicroBatch:
         positions = None if b.positions is None else piece(b.positions)

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from dataclasses import asdict, fields, replace
 from importlib.util import find_spec
 
@@ -11,6 +12,9 @@ from ckpt.index import read_index
 from data.tokenizer import Tokenizer, load_tokenizer, tokenizer_from_json
 from errors import require
 from model import flops
+from model.decoder import Decoder
+from model.lora import matches
+from parallel.grid import Grid
 from parallel.schedule import balance
 from precision import engine
 from run.nccl import nccl_options
@@ -35,20 +39,26 @@ def choose_tokenizer(s: Settings) -> Tokenizer:
     return tokenizer_from_json(read_index(source)["tokenizer"]) if source and s.uses_bytes else load_tokenizer(s)
 
 
-def resolve(given: Settings, world_size: int, ranks_per_node: int, vocab_size: int = 512) -> Settings:
+def resolve(
+    given: Settings, world_size: int, ranks_per_node: int, vocab_size: int = 512, planning: bool = False
+) -> Settings:
+    """With `planning`, the settings are for GPUs that need not be here."""
     s = replace(given, vocab_size=vocab_size if given.vocab_size is None else given.vocab_size)
     for name, value in asdict(s).items():
         if type(value) in (int, float):
             require(value > 0 or name in MAY_BE_ZERO, f"{flag(name)} is 0, but must be more")
             require(value < 1 or name not in BELOW_ONE, f"{flag(name)} is {value}, but must be less than 1")
     require(s.seed < 2**32, f"--seed {s.seed} is too large; the limit is {2**32 - 1}")
-    _device(s)
+    _device(s, has_gpu=planning or torch.cuda.is_available())
     _model(s)
     _optimizer(s)
     _layout(s, world_size, ranks_per_node)
     _batch(s, world_size // s.model_parallel_size)
     _pipeline(s, world_size // s.model_parallel_size)
     _precision(s)
+    if s.fp8 and not planning:
+        engine.require_support(s.accelerator)
+    _fine_tuning(s)
     _monitors(s, world_size)
     require(s.ckpt_dir or not s.restore_optimizer_from_ckpt, "--restore-optimizer-from-ckpt needs --ckpt-dir")
     nccl_options(s.nccl_communicator_config_path)
@@ -72,10 +82,9 @@ def _divides(divisor: int, name: str, number: int, what: str) -> None:
         require(False, f"{flag(name)} {divisor} does not divide {what} ({number}); try {advice}")
 
 
-def _device(s: Settings) -> None:
-    available = torch.cuda.is_available()
-    require(available or s.accelerator != "cuda", "--accelerator cuda: PyTorch sees no GPU here; try cpu")
-    s.accelerator = "cuda" if available and s.accelerator != "cpu" else "cpu"
+def _device(s: Settings, has_gpu: bool) -> None:
+    require(has_gpu or s.accelerator != "cuda", "--accelerator cuda: PyTorch sees no GPU here; try cpu")
+    s.accelerator = "cuda" if has_gpu and s.accelerator != "cpu" else "cpu"
     s.precision = s.precision or ("bf16" if s.accelerator == "cuda" else "fp32")
     if s.accelerator == "cpu" or s.precision == "fp64":
         s.kernels = "reference"
@@ -136,16 +145,13 @@ def _precision(s: Settings) -> None:
     )
     if not s.fp8:
         return
-    engine.require_support(s.accelerator)
     require(s.precision == "bf16", f"--fp8 needs --precision bf16, not {s.precision}")
     tp = s.tensor_parallel_size
     sizes = {"--hidden-size / TP": s.hidden_size // tp, "--ffn-hidden-size / TP": s.mlp_width // tp}
-    sizes["--micro-batch-size x --seq-length / CP"] = s.micro_batch * s.seq_length // s.context_parallel_size
     if "*" in s.pattern:
         sizes["the width of keys and values / TP"] = 2 * s.kv_heads * s.head_size // tp
     for name, size in sizes.items():
         require(size % 16 == 0, f"--fp8 needs sizes that are multiples of 16, but {name} is {size}")
-    engine.library()
 
 
 def _monitors(s: Settings, world_size: int) -> None:
@@ -159,6 +165,20 @@ def _monitors(s: Settings, world_size: int) -> None:
         require(start < end, f"--nsys-end-step {end} must be above --nsys-start-step {start}")
         require(start < s.max_steps, f"--nsys-start-step {start} must be below --max-steps {s.max_steps}")
         require(last_rank < world_size, f"--nsys-ranks names {last_rank}, but the ranks are 0 to {world_size - 1}")
+
+
+def _fine_tuning(s: Settings) -> None:
+    require(s.lora_dim or not (s.lora_alpha or s.lora_targets), "--lora-alpha and --lora-targets need --lora-dim")
+    if not (s.freeze or s.lora_dim):
+        return
+    names = list(Decoder(s, Grid()).named())
+    linears = [name.removesuffix(".weight") for name in names if re.search(r"(qkv|project|out|fc\d)\.weight", name)]
+    for setting, candidates in (("freeze", names), ("lora_targets", linears)):
+        for pattern in getattr(s, setting) or []:
+            require(
+                any(matches(name, [pattern]) for name in candidates),
+                f"{flag(setting)} {pattern} matches nothing; the names are like {', '.join(candidates[:4])}",
+            )
 
 
 def _layout(s: Settings, world_size: int, ranks_per_node: int) -> None:

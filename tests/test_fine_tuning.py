@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from harness import EVO2, GPT, assert_close, assert_same_run, numbers, observe, on_ranks, ragged_dna
 
+from errors import UserError
 from parallel.collectives import Group
 from precision.rounded import RoundedMatmuls
 
@@ -83,3 +84,17 @@ def test_the_projection_is_rounded_as_a_cast_to_e4m3_rounds():
     for row, wanted, exact in zip(y, want, F.linear(x, weight)):
         assert_close(row, wanted, 1e-4)
         assert (row - exact).abs().max() > 5e-3 * exact.abs().max()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"freeze": "layer.0.*"}, r"--freeze layer.0.\* matches nothing; the names are like embedding.weight"),
+        ({"freeze": "*"}, "nothing to train"),
+        ({"lora_dim": 2, "lora_targets": "*.query"}, "matches nothing; the names are like layers.0.mixer.qkv"),
+        ({"lora_alpha": 2}, "need --lora-dim"),
+    ],
+)
+def test_refusal(data, changes, message):
+    with pytest.raises(UserError, match=message):
+        run(GPT | data | changes)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -234,3 +235,14 @@ def test_masks_differ_where_ranks_hold_different_values(data):
         assert len({*first.values(), *second.values()}) == len(first) + len(second) > 50
     first, second = together
     assert all((first[key] == second[key]) == (key[1][0] != "attention") for key in first)
+
+
+def padded(settings):
+    with mock.patch("run.feed.PADDED_ON", {"cpu"}):
+        return run(settings)
+
+
+def test_padding_to_an_aligned_length_changes_nothing(data):
+    cases = [settings_of(data, model, {"seq_length": 20} | more) for model, more in [("gpt", {}), ("evo2", DOCUMENTS)]]
+    for settings, ranks in zip(cases, on_ranks(4, padded, [case | {"tp": 2, "cp": 2} for case in cases])):
+        assert_same_run(ranks[0], run(settings), 1e-10)

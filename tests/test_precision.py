@@ -198,7 +198,7 @@ def matmul(a, b, bias=None, add_to=None, fast=False):
 
 
 def emulated():
-    return mock.patch.multiple(engine, cast=cast, matmul=matmul, library=lambda: None, require_support=lambda _: None)
+    return mock.patch.multiple(engine, cast=cast, matmul=matmul, require_support=lambda _: None)
 
 
 BF16 = EVO2 | {"hidden_size": 32, "ffn_hidden_size": 64, "precision": "bf16", "max_steps": 3, "micro": 2}

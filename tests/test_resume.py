@@ -225,7 +225,7 @@ def test_weights_only_and_no_checkpoints(tmp_path, data):
     with pytest.raises(UserError, match="weights only, and so cannot resume"):
         go(settings | {"max_steps": 3})
     for _ in range(2):
-        go(LLAMA | data | {"experiment_dir": tmp_path / "b", "disable_checkpointing": True})
+        go(LLAMA | data | {"experiment_dir": tmp_path / "b", "disable_checkpointing": True, "tensorboard": False})
     assert {path.name for path in (tmp_path / "b").iterdir()} == {
         ".lock",
         "config.yaml",

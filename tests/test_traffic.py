@@ -3,9 +3,11 @@
 from unittest import mock
 
 import pytest
-from harness import EVO2, LLAMA, observe, on_ranks
+from harness import EVO2, LLAMA, observe, on_ranks, spelled_out
 
 from parallel.data import DataParallel
+from run.parse import load
+from tools.plan import costs_of
 
 ONE_STEP = {"mock_data": True, "max_steps": 1, "limit_val_batches": 0, "micro": 1}
 B, L, D, LAYERS, VALUE = 1, 16, 24, 5, 4  # fp32
@@ -79,6 +81,16 @@ def test_data(ranks, sharding):
             "full": (full, 0),
             "hybrid": (full, 2 * f * everything / 2),
         }[sharding]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_plan_predicts_the_busiest_ranks_traffic(ranks, name):
+    given = load(spelled_out(CASES[name] | ONE_STEP | {"devices": 4, "precision": "fp32"}))
+    costs = costs_of(given)
+    for axis in ("tp", "cp", "pp", "dp"):
+        sent = [rank["shards"] + rank["replicas"] if axis == "dp" else rank[axis] for rank in ranks[name]]
+        predicted = max(costs.traffic(stage)[axis] for stage in range(costs.pp))
+        assert predicted == pytest.approx(max(sent), rel=0.06), axis  # it leaves out the buckets' padding
 
 
 def resident_bytes(settings):

@@ -1,0 +1,119 @@
+"""Memory, traffic and pipeline bubbles of a run, before it is launched. Needs no GPU.
+
+Takes the flags of train.py; --devices and --num-nodes give the number of GPUs.
+
+    plait plan --config configs/evo2-7b.yaml --devices 8 --num-nodes 2 --tensor-parallel-size 2
+"""
+
+import argparse
+import math
+from contextlib import suppress
+from dataclasses import replace
+from itertools import product
+
+from data.tokenizer import load_tokenizer
+from errors import UserError
+from parallel.schedule import simulate
+from run.build import count_parameters, whole_shapes
+from run.costs import Costs
+from run.log import training_flops
+from run.parse import convert, load, read_flags
+from run.resolve import resolve
+from run.settings import Settings
+
+GIB = 2**30
+DRAWN_TIME = 110  # characters
+HEADROOM = 0.9  # of a card; the rest goes to CUDA, NCCL and the allocator's gaps
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser("plait plan", description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.allow_abbrev = False
+    parser.add_argument("--gpu-memory", metavar="GIB", default="80", help="of one card (default: 80)")
+    args, flags = parser.parse_known_args(argv)
+    card, given = convert(args.gpu_memory, float, "--gpu-memory") * GIB, load(read_flags(flags))
+    given.vocab_size = given.vocab_size or load_tokenizer(given).vocab_size
+    costs = costs_of(given)
+    s, gpus = costs.s, (given.devices or 1) * (given.num_nodes or 1)
+
+    total, tokens = sum(map(math.prod, whole_shapes(s).values())), s.batch * s.seq_length
+    print(f"model   {count_parameters(s):,} trained parameters of {total:,} values, layers {s.pattern}")
+    print(f"step    {tokens:,} tokens, {tokens * training_flops(s) / 1e12:,.1f} TFLOP")
+    print(f"layout  {gpus} GPU(s), {s.precision}, {describe(costs)}")
+    print(f"batch   {costs.microbatches} micro-batch(es) of {s.micro_batch} per rank")
+    for title, measure in (("GiB held by a rank", costs.memory), ("GiB sent by a rank per step", costs.traffic)):
+        print(f"\n{title:28}" + "".join(f"{name:>12}" for name in (*measure(0), "total")))
+        for stage in range(costs.pp):
+            sizes = list(measure(stage).values())
+            print(f"{f'stage {stage}':28}" + "".join(f"{size / GIB:12.2f}" for size in (*sizes, sum(sizes))))
+    if costs.pp > 1:
+        print(f"\n{s.pipeline_schedule}: idle {bubble(costs):.1%} of the time, if the stages take equally long")
+        print("\n".join(timeline(costs)))
+
+    verdict = "fits" if peak(costs) <= HEADROOM * card else "does not fit"
+    print(f"\nThis layout {verdict} cards of {card / GIB:g} GiB, with {1 - HEADROOM:.0%} to spare.", end=" ")
+    fitting = alternatives(given, card)
+    print("Layouts that do, the least wasteful first:" if fitting else "Nor does any usual one: use more GPUs.")
+    for other in fitting[:8]:
+        sent = max(sum(other.traffic(stage).values()) for stage in range(other.pp))
+        print(f"  {describe(other):72}{peak(other) / GIB:6.1f} GiB{bubble(other):5.0%} idle{sent / GIB:8.1f} GiB sent")
+
+
+def costs_of(given: Settings) -> Costs:
+    gpus = (given.devices or 1) * (given.num_nodes or 1)
+    return Costs(resolve(given, gpus, given.devices or 1, planning=True), gpus)
+
+
+def describe(costs: Costs) -> str:
+    s = costs.s
+    text = f"TP {costs.tp} x CP {costs.cp} x DP {costs.shards * costs.replicas // costs.cp} x PP {costs.pp}"
+    text += f", sharding {s.sharding}" * (costs.shards * costs.replicas > 1)
+    return text + f", recompute every {s.recompute_every}" * bool(s.recompute_every) + " nested" * s.nested_recompute
+
+
+def peak(costs: Costs) -> float:
+    return max(sum(costs.memory(stage).values()) for stage in range(costs.pp))
+
+
+def bubble(costs: Costs) -> float:
+    v = costs.s.chunks_per_stage
+    return 1 - 3 * v * costs.microbatches / max(simulate(costs.pp, v, costs.microbatches, costs.kinds).values())
+
+
+def timeline(costs: Costs) -> list[str]:
+    """A row per stage and a character per unit of time. A stage's odd chunks are in lower case."""
+    ends = simulate(costs.pp, costs.s.chunks_per_stage, costs.microbatches, costs.kinds)
+    rows = [["."] * max(ends.values()) for _ in range(costs.pp)]
+    for op, end in ends.items():
+        length = 2 if op.kind == "B" and "W" not in costs.kinds else 1
+        rows[op.chunk % costs.pp][end - length : end] = (
+            op.kind.lower() if op.chunk // costs.pp % 2 else op.kind
+        ) * length
+    half = DRAWN_TIME // 2
+    cut = [row if len(row) <= DRAWN_TIME else [*row[:half], " ~ ", *row[-half:]] for row in rows]
+    return [f"stage {stage:<3}{''.join(row)}" for stage, row in enumerate(cut)]
+
+
+def alternatives(given: Settings, card: float) -> list[Costs]:
+    """For each way to divide the GPUs, the cheapest sharding and recompute that fit."""
+    gpus, layers, found = (given.devices or 1) * (given.num_nodes or 1), len(given.pattern), []
+    sizes = [n for n in range(1, gpus + 1) if gpus % n == 0]
+    recomputes = ({}, {"activation_checkpoint_recompute_num_layers": 1})
+    recomputes += ({"activation_checkpoint_recompute_num_layers": math.isqrt(layers), "nested_recompute": True},)
+    cleared = replace(given, pipeline_layers=None, hybrid_shard_size=None, activation_checkpointing=None)
+    cleared = replace(cleared, activation_checkpoint_recompute_num_layers=None, nested_recompute=False)
+    for tp, cp, pp in product(sizes, repeat=3):
+        if tp > (given.devices or 1) or gpus % (tp * cp * pp):
+            continue
+        split = replace(cleared, tensor_parallel_size=tp, context_parallel_size=cp, pipeline_model_parallel_size=pp)
+        with suppress(UserError):
+            options = (
+                costs_of(replace(split, sharding=x, **more)) for more in recomputes for x in ("optimizer", "full")
+            )
+            found += [next((costs for costs in options if peak(costs) <= HEADROOM * card), None)]
+
+    def waste(costs: Costs) -> tuple[float, float]:
+        work = 1 + bool(costs.s.recompute_every) * (1 + costs.s.nested_recompute) / 3
+        return round(work / (1 - bubble(costs)), 1), sum(costs.traffic(0).values())
+
+    return sorted(filter(None, found), key=waste)
