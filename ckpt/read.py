@@ -40,7 +40,7 @@ class Checkpoint:
         for target in wanted:
             found = 0
             for number, stored in enumerate(self.index["tensors"][target.name]["slices"]):
-                if count := math.prod(side.stop - side.start for side in _overlap(target.box, _box(stored))):
+                if count := math.prod(side.stop - side.start for side in overlap(target.box, _box(stored))):
                     jobs[target.name, number].append(target)
                     found += count
             require(found == target.values.numel(), f"{self.folder} does not hold each value of {target.name} once")
@@ -56,8 +56,8 @@ class Checkpoint:
             self._fill(buffers.bytes[:size], stored["file"], start, stored["crc32"], stored["key"])
             values = buffers.bytes[:size].view(dtype).view(stored["shape"])
             for target in jobs[name, number]:
-                both = _overlap(target.box, _box(stored))
-                target.values[_within(target.box, both)] = values[_within(_box(stored), both)]
+                both = overlap(target.box, _box(stored))
+                target.values[within(target.box, both)] = values[within(_box(stored), both)]
 
         with ThreadPoolExecutor(THREADS) as threads:
             list(threads.map(lambda job: load(*job), jobs))
@@ -90,10 +90,10 @@ def _box(stored: dict[str, Any]) -> Box:
     return tuple(slice(start, start + size) for start, size in zip(stored["offset"], stored["shape"]))
 
 
-def _overlap(a: Box, b: Box) -> Box:
+def overlap(a: Box, b: Box) -> Box:
     starts = [max(x.start, y.start) for x, y in zip(a, b)]
     return tuple(slice(start, max(start, min(x.stop, y.stop))) for start, x, y in zip(starts, a, b))
 
 
-def _within(outer: Box, inner: Box) -> Box:
+def within(outer: Box, inner: Box) -> Box:
     return tuple(slice(y.start - x.start, y.stop - x.start) for x, y in zip(outer, inner))

@@ -16,7 +16,8 @@ class CheckpointSettings:
     exit_after_step: Annotated[int | None, "save and stop at this step; the schedule still runs to --max-steps"] = None
     exit_duration_in_mins: Annotated[float | None, "save and stop so as to have ended within this time"] = None
 
-    ckpt_dir: Annotated[str | None, "start from these weights: a checkpoint, or a run for its newest one"] = None
+    ckpt_dir: Annotated[str | None, "start from these weights: a run, a checkpoint, or another project's"] = None
+    resume_from_path: Annotated[str | None, "go on from this checkpoint's step and sample; NeMo's will do"] = None
     restore_optimizer_from_ckpt: Annotated[bool, "take Adam's moments from --ckpt-dir too"] = False
     dist_ckpt_load_strictness: Annotated[
         Literal["raise_all", "raise_unexpected", "log_all"],

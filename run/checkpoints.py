@@ -6,6 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from ckpt import directory
+from ckpt.foreign.source import MEAN, SQUARE, Source, open_source
 from ckpt.read import Checkpoint
 from ckpt.saver import Saver
 from data.corpus import Corpus
@@ -14,9 +15,10 @@ from errors import require
 from model.settings import ModelSettings
 from parallel.grid import Grid
 from run.build import whole_shapes
+from run.fit import check_fit, check_move, refuse_nemos_folder
 from run.parse import flag
 from run.settings import Settings
-from run.state import MEAN, WEIGHTS, Progress, State, describe
+from run.state import Progress, State, describe
 
 MAY_CHANGE_ON_RESUME = {"hidden_dropout", "attention_dropout", "init_method_std"}
 SLOW_DISK = 100e6  # bytes per second and rank: the guess until a save has been timed
@@ -44,9 +46,19 @@ class Checkpoints:
     ) -> None:
         self.s, self.grid, self.tokenizer, self.latest, self.stack = s, grid, tokenizer.to_json(), latest, stack
         self.saver: Saver | None = None
-        self.progress = Progress(**latest.index["progress"]) if latest else Progress()
-        if latest:
-            self._check_resume(latest)
+        self.progress, self.moments = Progress(), bool(s.resume_from_path or s.restore_optimizer_from_ckpt)
+        path = None if latest else s.resume_from_path or s.ckpt_dir
+        self.source = open_source(Path(path), self.moments) if path else None
+        self.changed: list[str] = []  # settings of a run that moves here
+        if self.source and s.resume_from_path:
+            self.latest = self.source.own
+            if not self.latest:
+                self.progress, self.changed = check_move(self.source, s)
+        elif not latest:
+            refuse_nemos_folder(s.folder)
+        if self.latest:
+            self.progress = Progress(**self.latest.index["progress"])
+            self._check_resume(self.latest)
         self.progress.plan(s)
 
     def _check_resume(self, latest: Checkpoint) -> None:
@@ -77,8 +89,8 @@ class Checkpoints:
         else:
             if directory.debris(folder):
                 notes.append("the beginning, since the first save was cut short")
-            if s.ckpt_dir:
-                notes += self._start_from(Checkpoint(directory.find(Path(s.ckpt_dir).expanduser())), state)
+            if self.source:
+                notes += self._start_from(self.source, state)
         self.progress.data_fingerprint, self.state = corpus.fingerprint, state
 
         if self.grid.world.rank == 0:
@@ -88,33 +100,20 @@ class Checkpoints:
             self.stack.callback(self.saver.close)
         return notes
 
-    def _start_from(self, source: Checkpoint, state: State) -> list[str]:
-        s, ours = self.s, whole_shapes(self.s)
-        theirs = {
-            name.removeprefix(WEIGHTS): shape for name, shape in source.shapes.items() if name.startswith(WEIGHTS)
-        }
-        usable = {name for name in ours if theirs.get(name) == ours[name]}
-        needed = [
-            f"{name} is {list(theirs[name])} there, not {list(shape)}" if name in theirs else f"{name} is not there"
-            for name, shape in ours.items()
-            if name not in usable
-        ]
-        needed += ["the tokenizer differs"] * (source.index["tokenizer"] != self.tokenizer)
-        spare = [f"{name} has no place in the model" for name in theirs if name not in ours]
-        refused = {"raise_all": needed + spare, "raise_unexpected": needed, "log_all": []}[s.dist_ckpt_load_strictness]
-        require(
-            not refused,
-            f"{source.folder} does not fit the model: {'; '.join(refused[:5])}"
-            + f"; and {len(refused) - 5} more" * (len(refused) > 5)
-            + ". To load what fits, add --dist-ckpt-load-strictness log_all",
-        )
-        moments = s.restore_optimizer_from_ckpt
-        require(
-            not moments or any(name.startswith(MEAN) for name in source.shapes),
-            f"{source.folder} holds weights only; leave out --restore-optimizer-from-ckpt",
-        )
+    def _start_from(self, source: Source, state: State) -> list[str]:
+        s, moments = self.s, self.moments
+        usable, notes = check_fit(source, s, self.tokenizer)
+        for name in sorted(usable & whole_shapes(s, trainable_only=True).keys()) if moments else ():
+            require(
+                MEAN + name in source.shapes and SQUARE + name in source.shapes,
+                f"{source.path} has no Adam moments for {name}; take only its weights, with a plain --ckpt-dir",
+            )
         state.start_from(source, usable, moments)
-        return [f"the weights{' and moments' * moments} of {source.folder}", *(f"  but {x}" for x in needed + spare)]
+        if not source.tokenizer and s.uses_bytes:
+            notes.append("it has no tokenizer, so text is read as bytes")
+        place = f", at step {self.progress.step} and sample {self.progress.samples:,}" * bool(s.resume_from_path)
+        what = f"the weights{' and moments' * moments} of {source.path}{place}"
+        return [what, *(f"  but {note}" for note in notes + self.changed)]
 
     def wait_for_copy(self) -> None:
         if self.saver:

@@ -11,7 +11,6 @@ import os
 import shutil
 import typing
 from collections.abc import Iterable, Mapping
-from dataclasses import fields
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, NoReturn, get_args, get_origin
@@ -19,9 +18,8 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 import yaml
 
 from ckpt import directory
-from ckpt.index import read_index
+from ckpt.foreign.source import Source, open_source
 from errors import UserError, require
-from model.settings import ModelSettings
 from run import nemo
 from run.nemo import flag
 from run.settings import GROUPS, Settings
@@ -44,21 +42,32 @@ def load(given: Mapping[str, Any]) -> Settings:
     own = [(f"{config}: ", from_file), ("", flags)]
     settings = _merge([*presets, *own])
     if source := source_of_weights(settings):
-        stored = read_index(source)["settings"]
-        model = {field.name: stored[field.name] for field in fields(ModelSettings) if field.name in stored}
-        settings = _merge([*presets, (f"{source}: ", model), *own])
+        stated = source.settings | (source.job().settings if settings.resume_from_path else {})
+        _require_known(source, settings, {*stated, *(name for _, layer in [*presets, *own] for name in layer)})
+        settings = _merge([*presets, (f"{source.path}: ", stated), *own])
     nemo.settle(settings, [name for name, value in idle.items() if name in nemo.CHOICES or convert(value, bool, name)])
     if settings.wandb_project and not settings.model_name:
         settings.model_name = str(size or Path(config or "custom").stem).removeprefix("evo2-")
     return settings
 
 
-def source_of_weights(s: Settings) -> Path | None:
-    """Where a run with --ckpt-dir gets its model from. Once it has saved, it no longer needs that folder."""
-    if not s.ckpt_dir:
+def source_of_weights(s: Settings) -> Source | None:
+    """Where a run that starts from a checkpoint gets its model. Once it has saved, it no longer needs that one."""
+    require(not (s.ckpt_dir and s.resume_from_path), "--ckpt-dir and --resume-from-path conflict; give only one")
+    if not (path := s.ckpt_dir or s.resume_from_path):
         return None
     own = directory.published(s.folder / "checkpoints") if s.experiment_dir else []
-    return own[-1] if own else directory.find(Path(s.ckpt_dir).expanduser())
+    return open_source(own[-1] if own else Path(path))
+
+
+def _require_known(source: Source, s: Settings, known: set[str]) -> None:
+    """Our defaults must not stand in for what shapes cannot tell."""
+    require(
+        "num_attention_heads" in known,
+        f"{source.path} does not state its heads and rotary settings; name its model by --model-size or --config",
+    )
+    for name in ("max_steps", "global_batch_size", "seed", "lr", "warmup_steps") if s.resume_from_path else ():
+        require(name in known, f"{source.path} does not state its run's {flag(name)}; give the value that it had")
 
 
 def _merge(layers: list[tuple[str, dict[str, Any]]]) -> Settings:

@@ -8,7 +8,6 @@ from importlib.util import find_spec
 
 import torch
 
-from ckpt.index import read_index
 from data.tokenizer import Tokenizer, load_tokenizer, tokenizer_from_json
 from errors import require
 from model import flops
@@ -35,8 +34,8 @@ ACTIVATION_BUDGET = {"cuda": 8e8, "cpu": 2e7}
 def choose_tokenizer(s: Settings) -> Tokenizer:
     """The one that the settings name; if they name none, the one that loaded weights were trained with."""
     s.check_data()
-    source = source_of_weights(s)
-    return tokenizer_from_json(read_index(source)["tokenizer"]) if source and s.uses_bytes else load_tokenizer(s)
+    source = source_of_weights(s) if s.uses_bytes else None
+    return tokenizer_from_json(source.tokenizer) if source and source.tokenizer else load_tokenizer(s)
 
 
 def resolve(

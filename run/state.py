@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ckpt.foreign.source import MEAN, SQUARE, WEIGHTS, Source
 from ckpt.index import Slice
 from ckpt.read import Checkpoint
 from parallel.bucket import Bucket
@@ -19,7 +20,7 @@ from precision.fp8 import Fp8
 from precision.scaler import LossScaler
 from run.settings import Settings
 
-WEIGHTS, MEAN, SQUARE, FP8 = "weights/", "adam_mean/", "adam_square/", "fp8/"
+FP8 = "fp8/"
 
 
 @dataclass
@@ -73,18 +74,18 @@ class State:
     def resume(self, checkpoint: Checkpoint) -> None:
         """Everything that it holds. Only FP8's scales may be missing, after a run without FP8."""
         self._read(checkpoint, checkpoint.shapes, moments=True)
+        self.optimizer.updates.fill_(checkpoint.index["counters"]["adam_updates"])
         if checkpoint.index["settings"]["precision"] == "fp16":
             self.scaler.load_state_dict(checkpoint.index["counters"]["scaler"])
 
-    def start_from(self, checkpoint: Checkpoint, names: set[str], moments: bool) -> None:
+    def start_from(self, source: Source, names: set[str], moments: bool) -> None:
         """The named weights, and perhaps their moments. Scales belong to the run that measured them."""
-        self._read(checkpoint, {prefix + name for prefix in (WEIGHTS, MEAN, SQUARE) for name in names}, moments)
+        self._read(source, {prefix + name for prefix in (WEIGHTS, MEAN, SQUARE) for name in names}, moments)
+        self.optimizer.updates.fill_(source.updates)
 
-    def _read(self, checkpoint: Checkpoint, names: Container[str], moments: bool) -> None:
+    def _read(self, checkpoint: Checkpoint | Source, names: Container[str], moments: bool) -> None:
         checkpoint.read(piece for piece in self.slices(moments, once=False) if piece.name in names)
         self.store.use_masters()
-        if moments:
-            self.optimizer.updates.fill_(checkpoint.index["counters"]["adam_updates"])
 
 
 def describe(s: Settings, tokenizer: str, progress: Progress, state: State) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """The model and the loop against values that NeMo and Megatron-Core computed."""
 
 import json
-import re
 from types import SimpleNamespace
 from unittest import mock
 
@@ -10,6 +9,8 @@ import torch
 from harness import GOLDEN, assert_close, observe
 from safetensors.torch import load_file
 
+from ckpt.foreign import nemo
+from ckpt.foreign.files import Stored
 from model.batch import MicroBatch
 from model.decoder import Decoder
 from model.sampling import logits_of
@@ -22,34 +23,18 @@ from run.build import count_parameters
 from run.parse import HINTS, load
 from run.resolve import resolve
 
-RENAMES = [
-    (r"^decoder\.", ""),
-    (r"word_embeddings\.weight", "weight"),
-    (r"position_embeddings\.weight", "positions"),
-    (r"final_(layer)?norm", "head.norm"),
-    (r"output_layer", "head"),
-    (r"input_layernorm\.|(mixer\.dense_projection|self_attention\.linear_qkv)\.layer_norm_", "mixer_norm."),
-    (r"pre_mlp_layernorm\.|mlp\.linear_fc1\.layer_norm_", "mlp_norm."),
-    (r"self_attention\.linear_qkv", "mixer.qkv"),
-    (r"self_attention\.linear_proj|mixer\.dense\b", "mixer.out"),
-    (r"linear_fc", "fc"),
-    (r"dense_projection", "project"),
-    (r"hyena_proj_conv\.short_conv_weight", "featurizer"),
-    (r"mixer\.mixer\.(short_conv\.short_conv_weight|filter\.h)", "mixer.taps"),
-    (r"mixer\.conv_bias", "skip"),
-    (r"mixer\.filter\.R", "residues"),
-    (r"mixer\.filter\.", ""),
-]
 
-
-def our_name(name):
-    for pattern, replacement in RENAMES:
-        name = re.sub(pattern, replacement, name)
-    return name
+def stored(tensors):
+    return {name: Stored(tuple(x.shape), x.dtype, x.clone) for name, x in tensors.items()}
 
 
 def ours(tensors):
-    return {our_name(name): x.squeeze(1) if x.dim() == 3 else x for name, x in tensors.items()}
+    return {name: x.load() for name, x in nemo.rename(stored(tensors)).items()}
+
+
+def our_name(name):
+    (renamed,) = ours({name: torch.empty(1, 1)})
+    return renamed
 
 
 def known(settings):
@@ -117,7 +102,9 @@ def test_mixer(name, device, triton):
     golden = load_file(GOLDEN / "hyena" / f"{name}.safetensors", device)
 
     def section(prefix):
-        return ours({f"layers.0.{k.removeprefix(prefix)}": x for k, x in golden.items() if k.startswith(prefix)})
+        return ours(
+            {f"decoder.layers.0.{k.removeprefix(prefix)}": x for k, x in golden.items() if k.startswith(prefix)}
+        )
 
     settings = known(sizes) | {"hybrid_override_pattern": sizes["symbol"], "use_short_conv_bias": name == "op_S_nv"}
     settings |= {f"num_groups_hyena{kind}": sizes.get("groups") for kind in ("", "_medium", "_short")}
