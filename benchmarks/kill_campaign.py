@@ -22,14 +22,20 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 FLAGS = """--devices 4 --tensor-parallel-size 2 --accelerator cpu --precision bf16 --hybrid-override-pattern SDH*
     --hidden-size 32 --seq-length 32 --global-batch-size 4 --micro-batch-size 1 --hidden-dropout 0.1
-    --attention-dropout 0.1 --save-interval 1 --save-top-k 1 --val-check-interval 5 --limit-val-batches 1"""
+    --attention-dropout 0.1 --save-interval 1 --save-top-k 1 --val-check-interval 5 --limit-val-batches 1
+    --no-tensorboard"""
 
 
 def start(folder: Path, name: str, steps: int) -> subprocess.Popen:
     places = ["--data-path", folder / "genome.fa", "--index-mapping-dir", folder, "--experiment-dir", folder / name]
     command = [sys.executable, ROOT / "train.py", *FLAGS.split(), *places, "--max-steps", str(steps)]
     return subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
+        command,
+        env=os.environ | {"TMPDIR": str(folder)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        process_group=0,
     )
 
 
@@ -40,6 +46,24 @@ def outcome(run: Path, steps: int) -> tuple[list, dict]:
     return [[record.get(key) for key in ("step", "loss", "grad_norm", "val_loss")] for record in records], index[
         "tensors"
     ]
+
+
+def is_saving(run: Path) -> bool:
+    return any(run.glob("checkpoints/step-*.*"))
+
+
+def wait_a_while(job: subprocess.Popen, run: Path, seconds_per_step: float, rng: random.Random) -> None:
+    """A tenth of the kills come as the job starts, and half are aimed at a save, which is over in milliseconds."""
+    draw = rng.random()
+    if draw < 0.1:
+        time.sleep(rng.uniform(0, 5))
+        return
+    next((line for line in job.stdout or () if "| loss" in line), None)
+    time.sleep(rng.uniform(0, 3 * seconds_per_step))
+    if draw > 0.5:
+        while job.poll() is None and not is_saving(run):
+            time.sleep(0.001)
+        time.sleep(rng.uniform(0, 0.02))
 
 
 def kill(job: subprocess.Popen, victim: str, rng: random.Random) -> None:
@@ -73,21 +97,16 @@ def main() -> None:
             run, finished = f"run-{tally['runs']}", False
             while not finished:
                 job = start(folder, run, args.steps)
-                assert job.stdout
                 victim = rng.choice(["job", "job", "launcher", "rank"]) if tally["kills"] < args.kills else None
-                if victim and rng.random() < 0.9:  # mostly while it trains and saves, and now and then as it starts
-                    next((line for line in job.stdout if line.startswith("output")), None)
-                    time.sleep(rng.uniform(0, 6 * seconds_per_step))
-                elif victim:
-                    time.sleep(rng.uniform(0, 5))
                 if victim:
+                    wait_a_while(job, folder / run, seconds_per_step, rng)
                     kill(job, victim, rng)
                 output = job.communicate(timeout=300)[0]  # the pipe closes when the last rank has gone
                 finished = job.returncode == 0
                 if not finished:
                     killed = job.returncode == -signal.SIGKILL or (job.returncode == 1 and victim == "rank")
                     assert victim and killed, f"{run} failed to resume:\n{output}"
-                    mid_save = any((folder / run).glob("checkpoints/step-*.*"))
+                    mid_save = is_saving(folder / run)
                     tally.update({"kills": 1, f"of the {victim}": 1, "during a save": mid_save})
             assert outcome(folder / run, args.steps) == want, f"{run} differs from the unbroken run"
             tally["runs"] += 1
