@@ -33,12 +33,13 @@ def check_fit(source: Source, s: Settings, tokenizer: str) -> tuple[set[str], li
             needed.append(f"{name} is for heads of width {2 * len(rates)} and a --rotary-base near {base:.2g}")
     spare = [f"{name} has no place in the model" for name in theirs if name not in ours]
     refused = {"raise_all": needed + spare, "raise_unexpected": needed, "log_all": []}[s.dist_ckpt_load_strictness]
+    way_out = f"to {'train from what fits' if needed else 'leave these out'}, add --dist-ckpt-load-strictness "
+    way_out += "log_all" if needed else "raise_unexpected"
     require(
         not refused,
         f"{source.path} does not fit the model: {'; '.join(refused[:5])}"
         + f"; and {len(refused) - 5} more" * (len(refused) > 5)
-        + ". Check the model's settings; or, to load what fits, add --dist-ckpt-load-strictness "
-        + ("log_all" if needed else "raise_unexpected"),
+        + f". Check the model's settings; or, {way_out}",
     )
     return usable, needed + spare
 

@@ -15,7 +15,7 @@ import yaml
 from harness import EVO2, GOLDEN, LLAMA, as_flags, assert_close, observe, on_ranks, ragged_dna, spelled_out
 from safetensors.torch import load_file, save_file
 from test_checkpoint_format import read_as_documented
-from test_golden import gpt_settings, known, model_with, ours
+from test_golden import gpt_settings, known, ours
 
 import tools.convert
 import train
@@ -23,8 +23,12 @@ from ckpt.directory import find
 from ckpt.foreign import arc
 from ckpt.foreign.files import Span, Stored
 from ckpt.foreign.source import open_source
+from data.tokenizer import tokenizer_from_json
 from errors import UserError
 from model.sampling import logits_of
+from parallel.grid import Grid
+from run.build import hold, make_model
+from run.parse import load
 
 HYENA, GPT = GOLDEN / "hyena", GOLDEN / "gpt"
 VORTEX = HYENA / "model_arc.vortex.safetensors"
@@ -49,8 +53,10 @@ def tensors_of(checkpoint, prefix="weights/"):
     return {name.removeprefix(prefix): x.float() for name, x in whole.items() if name.startswith(prefix)}
 
 
-def logits(checkpoint, tokens):
-    model, _ = model_with({"ckpt_dir": checkpoint}, tensors_of(checkpoint))
+def logits(checkpoint, tokens, precision="fp32"):
+    s, weights = load({"ckpt_dir": checkpoint, "precision": precision, "freeze": "*"}), tensors_of(checkpoint)
+    model = make_model(s, Grid())
+    hold(model, s, Grid()).fill(lambda name, _: weights[name])
     with torch.no_grad():
         return logits_of(model, tokens)
 
@@ -133,6 +139,16 @@ def test_a_nemo_archive_brings_its_settings(tmp_path, mode, plain):
         assert_equal(logits(convert(source, source.with_suffix(".plait")), tokens), logits(want, tokens))
 
 
+def test_a_nemo_archive_brings_its_tokenizer(tmp_path):
+    files = {"vocab_file": '{"a": 0, "b": 1, "ab": 2, "<|endoftext|>": 3}', "merge_file": "a b"}
+    archive = nemo_archive(tmp_path / "a.nemo", tokenizer={key: f"nemo:{32 * 'f'}_{key}" for key in files})
+    with tarfile.open(archive, "a") as tar:
+        for key, text in files.items():
+            (tmp_path / key).write_text(text)
+            tar.add(tmp_path / key, f"./{32 * 'f'}_{key}")
+    assert tokenizer_from_json(open_source(convert(archive, tmp_path / "model")).tokenizer).encode("abb") == [2, 1]
+
+
 @pytest.mark.parametrize(
     "change", [{"rotary_percentage": 0.5}, {"activation": "squared_relu"}, {"normalization": "layernorm1p"}], ids=str
 )
@@ -208,7 +224,6 @@ def test_savanna_gives_the_same_logits(tmp_path):
 @pytest.mark.parametrize(("layers", "width", "want"), [(25, 1920, True), (32, 4096, False), (50, 8192, True)])
 def test_arcs_1b_and_40b_get_their_fp8_projection(layers, width, want):
     tensors = {f"blocks.{n}.mlp.l3.weight": Stored((width, 8), torch.bfloat16, None) for n in range(layers)}
-    tensors["norm.scale"] = Stored((width,), torch.bfloat16, None)
     assert arc.read_vortex(tensors, None).settings["fp8_hyena_projection"] is want
 
 
@@ -328,6 +343,8 @@ def test_a_small_file_cannot_ask_for_much_memory(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.pt", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("a/data.pkl", bytes(2**20))
     assert_refused(tmp_path / "a.pt", "compressed zip")
+    torch.save(load_file(VORTEX) | {"norm.scale": torch.ones(1).expand(32)}, tmp_path / "b.pt")
+    assert_refused(tmp_path / "b.pt", "stretches 1 values", *hyena_flags())
     assert_refused(nemo_archive(tmp_path / "b.nemo", num_layers=10**9), "tensors for 1000000000 layers")
 
 

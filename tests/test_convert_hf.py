@@ -40,10 +40,8 @@ def transformers():
 
 
 @torch.no_grad()
-def their_logits(transformers, folder, tokens):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
-    )
+def their_logits(transformers, folder, tokens, dtype=torch.float32):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"]
     return model(tokens).logits
 
@@ -154,13 +152,16 @@ def test_real_weights_import_fine_tune_and_export(tmp_path, transformers, name, 
 
     folder = snapshot_download(name, allow_patterns=["config.json", "model.safetensors", "tokenizer*.json"])
     text = (GOLDEN.parent.parent / "LICENSE").read_text()
-    ids = transformers.AutoTokenizer.from_pretrained(folder)(text[:1500]).input_ids
+    ids = transformers.PreTrainedTokenizerFast(tokenizer_file=f"{folder}/tokenizer.json")(text[:1500]).input_ids
     tokens = torch.tensor([ids[:128]])
 
     def compare(ours, theirs):
-        got, want = logits(ours, tokens), their_logits(transformers, theirs, tokens)
-        print(f"\n{name}, {ours.name}: logits differ by {(got - want).abs().max():.1e} in {want.abs().max():.0f}")
-        torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-5)
+        """In fp64: GPT-2's logits reach 300, where fp32 alone is off by more than the tolerance."""
+        got, want = logits(ours, tokens, "fp64"), their_logits(transformers, theirs, tokens, torch.float64)
+        fp32 = logits(ours, tokens), their_logits(transformers, theirs, tokens)
+        gaps = [f"{(a - b).abs().max():.1e}" for a, b in ((got, want), fp32, (fp32[1], want))]
+        print(f"\n{name}, {ours.name}: gaps in fp64, in fp32, and between transformers' own two: {gaps}")
+        torch.testing.assert_close(got, want, atol=1e-4, rtol=0)
         return got
 
     before = compare(convert(folder, tmp_path / "imported"), folder)

@@ -75,7 +75,7 @@ def main(argv: list[str]) -> None:
             flush_files(draft if draft.is_dir() else draft.parent)
             require(not os.path.lexists(dest), f"{dest} has appeared meanwhile; choose another DEST")
             draft.rename(dest)
-    except (OSError, RuntimeError) as error:  # PyTorch's writer reports a full disk as a RuntimeError
+    except OSError as error:
         raise UserError(f"cannot write {dest}: {error}") from None
 
     notes += ["its optimizer is left out"] * bool(source.contents.optimizer and not source.updates)

@@ -108,8 +108,8 @@ def read_savanna(tensors: Tensors) -> Contents:
 
 def _read(tensors: Tensors, table: list[Rule], stated: dict[str, Any]) -> Contents:
     weights, unknown = translate(without(r"_extra|inv_freq$", tensors), table)
-    size = sum(name.endswith("fc2.weight") for name in weights), weights["head.norm.weight"].shape[0]
-    settings = ALWAYS | {"fp8_hyena_projection": size in TRAINED_IN_FP8} | stated
+    widths = [x.shape[0] for name, x in weights.items() if name.endswith("fc2.weight")]  # one per layer
+    settings = ALWAYS | {"fp8_hyena_projection": (len(widths), *widths[:1]) in TRAINED_IN_FP8} | stated
     rates = {name: x for name, x in tensors.items() if name.endswith("inv_freq")}
     return Contents(weights | unknown, settings, BYTES, rates)
 

@@ -39,6 +39,9 @@ class Stored:
     def nbytes(self) -> int:
         return math.prod(self.shape) * (self.dtype or torch.uint8).itemsize
 
+    def data(self) -> memoryview:
+        return self.load().contiguous().flatten().view(torch.uint8).numpy().data
+
 
 Tensors = dict[str, Stored]
 
@@ -141,4 +144,4 @@ def write_safetensors(path: Path, tensors: Tensors, metadata: dict[str, str]) ->
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for x in tensors.values():
-            file.write(x.load().contiguous().flatten().view(torch.uint8).numpy().data)
+            file.write(x.data())

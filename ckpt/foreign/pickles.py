@@ -5,6 +5,7 @@ Every other name, `os.system` as much as Megatron's classes, gets a blank that d
 """
 
 import io
+import math
 import pickle
 import struct
 import zipfile
@@ -20,6 +21,7 @@ from torch import Tensor
 from ckpt.foreign.files import Span, Stored, Tensors, reading
 from errors import require
 
+HEADER = 30  # bytes before the name of a zip's record; the last four give the lengths of the name and of extra fields
 STORAGES = {
     "DoubleStorage": torch.float64,
     "FloatStorage": torch.float32,
@@ -73,6 +75,7 @@ def _tensor(storage: tuple[Any, Span, int], offset: int, shape: tuple[int, ...],
     span = record.part(offset * dtype.itemsize, extent * dtype.itemsize)
 
     def load() -> Tensor:
+        require(math.prod(shape) <= extent, f"{span.name} stretches {extent} values over a tensor of {list(shape)}")
         values = span.tensor()
         whole = crc and span.size == record.size  # a view of a larger buffer has no checksum of its own
         require(not whole or zlib.crc32(values.numpy().data) == crc, f"{span.name} is damaged; copy it again")
@@ -105,7 +108,9 @@ def read_torch(file: Span) -> tuple[Any, dict[str, Span]]:
         records = {}
         for entry in zipfile.ZipFile(_Window(file)).infolist():  # type: ignore[call-overload]
             require(entry.compress_type == zipfile.ZIP_STORED, f"{file.name} is a compressed zip; unzip it first")
-            start = entry.header_offset + 30 + sum(struct.unpack("<HH", file.part(entry.header_offset + 26, 4).read()))
+            start = (
+                entry.header_offset + HEADER + sum(struct.unpack("<HH", file.part(entry.header_offset + 26, 4).read()))
+            )
             records[entry.filename.partition("/")[2]] = file.part(start, entry.file_size), entry.CRC
         unpickler = _Unpickler(io.BytesIO(records["data.pkl"][0].read()))
         unpickler.records = records
@@ -126,14 +131,23 @@ def read_state_dict(file: Span) -> tuple[Tensors, dict[str, Span]]:
 
 def write_torch(path: Path, tensors: Tensors, records: dict[str, str]) -> None:
     """As `torch.save` would, but with one tensor in memory at a time. `torch.load` passes over the extra records."""
-    pickled, archive = io.BytesIO(), torch.PyTorchFileWriter(str(path))
-    _Pickler(pickled, protocol=2).dump({name: _Promise(name, x) for name, x in tensors.items()})
-    for name, data in ({"data.pkl": pickled.getvalue()} | {k: text.encode() for k, text in records.items()}).items():
-        archive.write_record(name, data, len(data))
-    for name, x in tensors.items():
-        values = x.load().clone(memory_format=torch.contiguous_format)
-        archive.write_record(f"data/{name}", values.untyped_storage(), x.nbytes)  # type: ignore[arg-type]
-    archive.write_end_of_file()
+    with path.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
+
+        def add(name: str, data: bytes | memoryview) -> None:
+            entry = zipfile.ZipInfo(f"archive/{name}")
+            # An extra field pads the data to 64 bytes, for `mmap=True`. Its own header takes 4, and zip64's field 20.
+            padding = -(file.tell() + HEADER + len(entry.filename) + 4 + 20) % 64
+            entry.extra = b"FB" + padding.to_bytes(2, "little") + bytes(padding)
+            with archive.open(entry, "w", force_zip64=True) as record:
+                record.write(data)
+
+        pickled = io.BytesIO()
+        _Pickler(pickled, protocol=2).dump({name: _Promise(name, x) for name, x in tensors.items()})
+        add("data.pkl", pickled.getvalue())
+        for name, text in (records | {"version": "3", "byteorder": "little"}).items():
+            add(name, text.encode())
+        for name, x in tensors.items():
+            add(f"data/{name}", x.data())
 
 
 @dataclass
