@@ -135,7 +135,8 @@ class Pipeline:
 
     def _backward(self, chunk: int, batch: MicroBatch, grads: Stream, saved: list, last: bool) -> tuple[Stream, list]:
         """Return the gradient of the chunk's input, and the weight gradients that were put off."""
-        put_off, segments = [], self.chunks[chunk]
+        put_off: list[tuple[nn.Module, Deferred]] = []
+        segments = self.chunks[chunk]
         for blocks in reversed(segments):
             if blocks[-1] in self.inert:
                 return [], put_off

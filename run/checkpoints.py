@@ -4,14 +4,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 from ckpt import directory
-from ckpt.foreign.source import MEAN, SQUARE, Source, open_source
+from ckpt.foreign import adapters
+from ckpt.foreign.source import MEAN, SQUARE, Source, open_base, open_source
 from ckpt.read import Checkpoint
 from ckpt.saver import Saver
 from data.corpus import Corpus
 from data.tokenizer import Tokenizer
 from errors import require
+from model.lora import FineTuneSettings
 from model.settings import ModelSettings
 from parallel.grid import Grid
 from run.build import whole_shapes
@@ -49,6 +52,7 @@ class Checkpoints:
         self.progress, self.moments = Progress(), bool(s.resume_from_path or s.restore_optimizer_from_ckpt)
         path = None if latest else s.resume_from_path or s.ckpt_dir
         self.source = open_source(Path(path), self.moments) if path else None
+        self.base: dict[str, Any] | None = None  # under LoRA: where the frozen weights are, so as not to save them
         self.changed: list[str] = []  # settings of a run that moves here
         if self.source and s.resume_from_path:
             self.latest = self.source.own
@@ -64,8 +68,9 @@ class Checkpoints:
     def _check_resume(self, latest: Checkpoint) -> None:
         s, stored = self.s, latest.index["settings"]
         way_out = "for a new run, choose another --experiment-dir"
-        for name in (field.name for field in fields(ModelSettings) if field.name not in MAY_CHANGE_ON_RESUME):
-            then, now = stored.get(name, getattr(ModelSettings, name)), getattr(s, name)
+        fixed = (field.name for field in (*fields(ModelSettings), *fields(FineTuneSettings)))
+        for name in (name for name in fixed if name not in MAY_CHANGE_ON_RESUME):
+            then, now = stored.get(name, getattr(Settings, name)), getattr(s, name)
             require(then == now, f"{flag(name)} is {now}, but {latest.folder} was trained with {then}; {way_out}")
         require(latest.index["tokenizer"] == self.tokenizer, f"{latest.folder} has another tokenizer; {way_out}")
         require(
@@ -83,6 +88,11 @@ class Checkpoints:
                 f"{self.latest.folder} was trained on other data, or with another --seed, --split or loss mask (see "
                 f"{s.folder / 'config.yaml'}); to train on this, give it as --ckpt-dir with another --experiment-dir",
             )
+            if pointer := self.latest.index.get("base"):
+                base = open_base(self.latest)
+                names = set(adapters.borrowed(base.path, base.contents.weights, pointer))
+                state.start_from(base, names, moments=False)
+                self._leave_out(base, names)
             state.resume(self.latest)
             done = f", so nothing is left to do before step {s.last_step}" * (self.progress.step >= s.last_step)
             notes.append(f"{self.latest.folder}{done}")
@@ -96,12 +106,14 @@ class Checkpoints:
         if self.grid.world.rank == 0:
             directory.sweep(folder)
         if not s.disable_checkpointing:
-            self.saver = Saver(folder, state.slices(s.ckpt_save_optimizer, once=True), self.grid.host, s.save_top_k)
+            slices = state.to_save(s.ckpt_save_optimizer, without=set(self.base["tensors"] if self.base else ()))
+            self.saver = Saver(folder, slices, self.grid.host, s.save_top_k)
             self.stack.callback(self.saver.close)
         return notes
 
     def _start_from(self, source: Source, state: State) -> list[str]:
         s, moments = self.s, self.moments
+        require(not (moments and s.lora_dim), f"new adapters have no moments in {source.path}; take only its weights")
         usable, notes = check_fit(source, s, self.tokenizer)
         for name in sorted(usable & whole_shapes(s, trainable_only=True).keys()) if moments else ():
             require(
@@ -109,11 +121,16 @@ class Checkpoints:
                 f"{source.path} has no Adam moments for {name}; take only its weights, with a plain --ckpt-dir",
             )
         state.start_from(source, usable, moments)
+        if s.lora_dim:
+            self._leave_out(source, usable)
         if not source.tokenizer and s.uses_bytes:
             notes.append("it has no tokenizer, so text is read as bytes")
         place = f", at step {self.progress.step} and sample {self.progress.samples:,}" * bool(s.resume_from_path)
         what = f"the weights{' and moments' * moments} of {source.path}{place}"
         return [what, *(f"  but {note}" for note in notes + self.changed)]
+
+    def _leave_out(self, base: Source, names: set[str]) -> None:
+        self.base = adapters.point_to(base.path, base.contents.weights, names, self.s.folder / "checkpoints" / "step")
 
     def wait_for_copy(self) -> None:
         if self.saver:
@@ -121,7 +138,8 @@ class Checkpoints:
 
     def save(self) -> None:
         if self.saver:
-            self.saver.save(self.progress.step, describe(self.s, self.tokenizer, self.progress, self.state))
+            about = describe(self.s, self.tokenizer, self.progress, self.state)
+            self.saver.save(self.progress.step, about | {"base": self.base} if self.base else about)
             if not self.s.ckpt_async_save:
                 self.saver.wait()
 

@@ -1,6 +1,7 @@
 """Whether a checkpoint from elsewhere fits this run: its tensors, and for a run that moves here, its place."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -17,7 +18,8 @@ from run.state import Progress
 
 def check_fit(source: Source, s: Settings, tokenizer: str) -> tuple[set[str], list[str]]:
     """The weights that can be used, and the mismatches that the settings put up with."""
-    ours, theirs = whole_shapes(s), {name: x.shape for name, x in source.part(WEIGHTS).items()}
+    ours = whole_shapes(replace(s, lora_dim=None))  # adapters start fresh
+    theirs = {name: x.shape for name, x in source.part(WEIGHTS).items()}
     usable = {name for name in ours if theirs.get(name) == ours[name]}
     needed = [
         f"{name} is {list(theirs[name])} there, not {list(shape)}" if name in theirs else f"{name} is not there"
@@ -41,6 +43,8 @@ def check_fit(source: Source, s: Settings, tokenizer: str) -> tuple[set[str], li
         + f"; and {len(refused) - 5} more" * (len(refused) > 5)
         + f". Check the model's settings; or, {way_out}",
     )
+    if source.settings.get("fp8_hyena_projection") and (s.fp8 or not s.fp8_hyena_projection):
+        spare.append("these weights need --fp8-hyena-projection, and may predict poorly in another precision")
     return usable, needed + spare
 
 

@@ -45,6 +45,8 @@ def load(given: Mapping[str, Any]) -> Settings:
         stated = source.settings | (source.job().settings if settings.resume_from_path else {})
         _require_known(source, settings, {*stated, *(name for _, layer in [*presets, *own] for name in layer)})
         settings = _merge([*presets, (f"{source.path}: ", stated), *own])
+        if not {"seq_len_interpolation_factor", "rope_scaling_factor"} & {*from_file, *flags}:
+            _require_same_context(source, _merge([*presets, ("", stated)]), settings)
     nemo.settle(settings, [name for name, value in idle.items() if name in nemo.CHOICES or convert(value, bool, name)])
     if settings.wandb_project and not settings.model_name:
         settings.model_name = str(size or Path(config or "custom").stem).removeprefix("evo2-")
@@ -68,6 +70,20 @@ def _require_known(source: Source, s: Settings, known: set[str]) -> None:
     )
     for name in ("max_steps", "global_batch_size", "seed", "lr", "warmup_steps") if s.resume_from_path else ():
         require(name in known, f"{source.path} does not state its run's {flag(name)}; give the value that it had")
+
+
+def _require_same_context(source: Source, trained: Settings, s: Settings) -> None:
+    """Positions past the trained ones mean nothing to a model, unless the user says how to map them."""
+    factor, length = trained.seq_len_interpolation_factor or 1, trained.seq_length
+    longest = length if "seq_length" in source.settings else length * factor  # a preset's is the unstretched length
+    require(
+        s.seq_length <= max(longest, trained.max_position_embeddings or 0)
+        or s.position_embedding_type != "rope"
+        or "*" not in s.pattern,
+        f"--seq-length {s.seq_length} is beyond the {longest:g} that {source.path} was trained at; add "
+        f"--seq-len-interpolation-factor {factor * s.seq_length / longest:g} to stretch its positions, or {factor:g} "
+        "to leave them",
+    )
 
 
 def _merge(layers: list[tuple[str, dict[str, Any]]]) -> Settings:

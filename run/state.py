@@ -68,6 +68,9 @@ class State:
             slices += [Slice.whole(FP8 + name, tensor) for name, tensor in self.fp8.state().items()]
         return slices
 
+    def to_save(self, moments: bool, without: Container[str]) -> list[Slice]:
+        return [x for x in self.slices(moments, once=True) if x.name.removeprefix(WEIGHTS) not in without]
+
     def counters(self) -> dict[str, Any]:
         return {"adam_updates": int(self.optimizer.updates), "scaler": self.scaler.state_dict()}
 

@@ -1,12 +1,15 @@
 """The tuned path: bf16, Triton kernels, compilation and NCCL. With one GPU, the ranks share it."""
 
 import importlib.util
+from itertools import islice
 
 import pytest
 import torch
 from harness import EVO2, GPT, LLAMA, assert_close, numbers, observe, on_ranks, ragged_dna, read_metrics, spelled_out
 
 import train
+from model.sampling import generate, log_likelihoods
+from run.inference import open_model
 
 pytestmark = pytest.mark.gpu
 needs_engine = pytest.mark.skipif(not importlib.util.find_spec("transformer_engine"), reason="needs Transformer Engine")
@@ -94,3 +97,25 @@ def test_resume_is_bit_identical_with_deterministic_kernels(data, tmp_path, fp8)
         train.main(spelled_out(settings) | {"experiment_dir": tmp_path / folder, "exit_after_step": stop})
     unbroken, broken = ([x["loss"] for x in read_metrics(tmp_path / name)] for name in ("unbroken", "broken"))
     assert broken == unbroken and not torch.are_deterministic_algorithms_enabled()
+
+
+def test_odd_lengths_lora_and_nested_recompute(data):
+    settings = MODELS["evo2"] | data | {"seq_length": 501, "lora_dim": 8, "lr": 3e-3, "fp8_hyena_projection": True}
+    plain = run(settings | {"precision": "fp32", "kernels": "reference", "compile": False})
+    tuned = run(settings | {"every": 2, "nested_recompute": True})
+    assert plain["metrics"][-1]["loss"] < plain["metrics"][0]["loss"] - 0.3
+    for got, want in zip(tuned["metrics"], plain["metrics"]):
+        assert_close(got["loss"], want["loss"], 2e-2)
+
+
+@pytest.mark.parametrize("model", ["evo2", "llama"])
+def test_pieces_and_single_tokens_give_the_cpus_scores(data, tmp_path, model):
+    train.main(spelled_out(MODELS[model] | data | {"accelerator": "cpu", "experiment_dir": tmp_path}))
+    tokens = torch.tensor(list(b"ACGT"))[torch.randint(4, (2, 389))]
+    with open_model(str(tmp_path), ["--accelerator", "cpu"]) as loaded:
+        want, _ = log_likelihoods(loaded.model, tokens, 389)
+    with open_model(str(tmp_path), []) as loaded:
+        for length, piece in ((389, 128), (20, 1)):
+            got, _ = log_likelihoods(loaded.model, tokens[:, :length].to(loaded.grid.device), piece)
+            assert_close(got, want[:, : length - 1], 2e-2)
+        assert max(islice(generate(loaded.model, [65, 67], context=8, choices=257), 12)) < 257

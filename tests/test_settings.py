@@ -75,10 +75,10 @@ def test_flags_beat_the_file_which_beats_the_preset(tmp_path):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
 def test_resolved_settings_load_back_unchanged(tmp_path, path):
-    s = settings(f"--config {path}")
+    s = settings(f"--config {path}", ranks := load({"config": path}).model_parallel_size)
     assert asdict(s).keys() == HINTS.keys()
     (tmp_path / "c.yaml").write_text(yaml.safe_dump(asdict(s)))
-    assert settings(f"--config {tmp_path}/c.yaml") == s
+    assert settings(f"--config {tmp_path}/c.yaml", ranks) == s
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
   train      train a model; the same as train.py
   prepare    turn FASTA, text or JSONL files into token files
   convert    bring a checkpoint in from another project's format, or take one out
+  score      write the log-likelihoods of sequences or variants, and embeddings
+  generate   continue a prompt
   plan       show a run's memory, traffic and pipeline before launching it
   plot       draw the curves of one or more runs
 
@@ -15,7 +17,7 @@ from importlib import import_module
 from errors import UserError, end, require
 
 VERBS = {"train": ("train", "command_line")}
-VERBS |= {verb: (f"tools.{verb}", "main") for verb in ("prepare", "convert", "plan", "plot")}
+VERBS |= {verb: (f"tools.{verb}", "main") for verb in ("prepare", "convert", "score", "generate", "plan", "plot")}
 
 
 def main() -> None:

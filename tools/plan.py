@@ -52,7 +52,7 @@ def main(argv: list[str]) -> None:
 
     verdict = "fits" if peak(costs) <= HEADROOM * card else "does not fit"
     print(f"\nThis layout {verdict} cards of {card / GIB:g} GiB, with {1 - HEADROOM:.0%} to spare.", end=" ")
-    fitting = alternatives(given, card)
+    fitting = alternatives(replace(given, global_batch_size=s.batch, grad_acc_batches=None), card)
     print("Layouts that do, the least wasteful first:" if fitting else "Nor does any usual one: use more GPUs.")
     for other in fitting[:8]:
         sent = max(sum(other.traffic(stage).values()) for stage in range(other.pp))
@@ -98,8 +98,8 @@ def alternatives(given: Settings, card: float) -> list[Costs]:
     """For each way to divide the GPUs, the cheapest sharding and recompute that fit."""
     gpus, layers, found = (given.devices or 1) * (given.num_nodes or 1), len(given.pattern), []
     sizes = [n for n in range(1, gpus + 1) if gpus % n == 0]
-    recomputes = ({}, {"activation_checkpoint_recompute_num_layers": 1})
-    recomputes += ({"activation_checkpoint_recompute_num_layers": math.isqrt(layers), "nested_recompute": True},)
+    every = "activation_checkpoint_recompute_num_layers"
+    recomputes: list[dict] = [{}, {every: 1}, {every: math.isqrt(layers), "nested_recompute": True}]
     cleared = replace(given, pipeline_layers=None, hybrid_shard_size=None, activation_checkpointing=None)
     cleared = replace(cleared, activation_checkpoint_recompute_num_layers=None, nested_recompute=False)
     for tp, cp, pp in product(sizes, repeat=3):
@@ -112,8 +112,9 @@ def alternatives(given: Settings, card: float) -> list[Costs]:
             )
             found += [next((costs for costs in options if peak(costs) <= HEADROOM * card), None)]
 
-    def waste(costs: Costs) -> tuple[float, float]:
+    def waste(costs: Costs) -> tuple[float, ...]:
+        """Recompute and bubbles first; then how finely a layer's work is cut; then traffic."""
         work = 1 + bool(costs.s.recompute_every) * (1 + costs.s.nested_recompute) / 3
-        return round(work / (1 - bubble(costs)), 1), sum(costs.traffic(0).values())
+        return round(work / (1 - bubble(costs)), 1), costs.tp * costs.cp, sum(costs.traffic(0).values())
 
     return sorted(filter(None, found), key=waste)

@@ -10,13 +10,14 @@ from functools import partial
 from pathlib import Path
 
 from ckpt import directory
-from ckpt.foreign import arc, hf, nemo
+from ckpt.foreign import adapters, arc, hf, nemo
 from ckpt.foreign.contents import JOB_SETTINGS, Contents, Job, Optimizer
 from ckpt.foreign.files import Span, Stored, Tensors, list_archive, list_folder, read_safetensors, reading
 from ckpt.foreign.pickles import read_state_dict
 from ckpt.index import DTYPES, INDEX, Slice
 from ckpt.read import Checkpoint
 from errors import UserError, require
+from model.lora import FineTuneSettings
 from model.settings import ModelSettings
 
 WEIGHTS, MEAN, SQUARE = "weights/", "adam_mean/", "adam_square/"
@@ -48,7 +49,7 @@ class Source:
 
     def read(self, wanted: Iterable[Slice]) -> None:
         """Fill each slice's values."""
-        if self.own:
+        if self.own and not self.own.index["settings"].get("lora_dim"):
             self.own.read(wanted)
             return
         by_name = defaultdict(list)
@@ -75,6 +76,11 @@ def open_source(path: Path, moments: bool = False) -> Source:
         return Source(path, contents, moments)
 
 
+def open_base(checkpoint: Checkpoint) -> Source:
+    """The weights that a LoRA checkpoint leaves out."""
+    return open_source(adapters.locate(checkpoint.folder, checkpoint.index["base"]))
+
+
 def _own(checkpoint: Checkpoint) -> Contents:
     index = checkpoint.index
 
@@ -86,7 +92,12 @@ def _own(checkpoint: Checkpoint) -> Contents:
         }
 
     model = {x.name: index["settings"][x.name] for x in fields(ModelSettings) if x.name in index["settings"]}
-    contents = Contents(part(WEIGHTS), model, index["tokenizer"])
+    weights = part(WEIGHTS)
+    if "base" in index:
+        base = open_base(checkpoint)
+        weights = adapters.borrowed(base.path, base.contents.weights, index["base"]) | weights
+    lora = FineTuneSettings(**{name: index["settings"].get(name) for name in ("lora_dim", "lora_alpha")})
+    contents = Contents(adapters.merge(weights, lora.lora_scale), model, index["tokenizer"])
     if part(MEAN):
         carried = {name: index["settings"][name] for name in JOB_SETTINGS if name in index["settings"]}
         contents.job = lambda: Job(carried, index["progress"]["step"])

@@ -1,0 +1,56 @@
+"""A model for use, not for training: all frozen, so that it takes 2 bytes per parameter in bf16."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckpt.foreign.source import open_source
+from data.tokenizer import Tokenizer
+from errors import require
+from model.decoder import Decoder
+from parallel.grid import Grid
+from precision.adamw import AdamW
+from run.build import hold, make_model, make_scaler
+from run.fit import check_fit
+from run.launch import Place, join
+from run.parse import load, read_flags
+from run.resolve import choose_tokenizer, resolve
+from run.settings import Settings
+from run.state import State
+
+# These beat a --config that was written for training.
+NOT_TRAINING = {
+    "freeze": "*",
+    **dict.fromkeys(("experiment_dir", "lora_dim", "lora_alpha", "lora_targets")),
+    **dict.fromkeys(("compile", "sequence_parallel", "fp8", "fp8_wgrad"), False),
+    **dict.fromkeys(("context_parallel_size", "pipeline_model_parallel_size"), 1),
+}
+
+
+@dataclass
+class Loaded:
+    model: Decoder
+    tokenizer: Tokenizer
+    s: Settings
+    grid: Grid
+
+
+@contextmanager
+def open_model(checkpoint: str, flags: list[str]) -> Iterator[Loaded]:
+    """Under a launcher, all ranks form one TP group. Nothing is compiled, since shapes keep changing."""
+    place = Place.of(os.environ)
+    s = load(read_flags(flags) | NOT_TRAINING | {"ckpt_dir": checkpoint, "tensor_parallel_size": place.world_size})
+    tokenizer = choose_tokenizer(s)
+    s = resolve(s, place.world_size, place.ranks_per_node, tokenizer.vocab_size)
+    require(s.dist_ckpt_load_strictness != "log_all", "using a model needs every tensor; log_all is for training")
+    source = open_source(Path(checkpoint))
+    names, notes = check_fit(source, s, tokenizer.to_json())
+    for note in notes if place.rank == 0 else ():
+        print(f"note: {note}", file=sys.stderr)
+    with join(s, place) as grid:
+        model = make_model(s, grid)
+        State(hold(model, s, grid), AdamW([], s), make_scaler(s), None).start_from(source, names, moments=False)
+        yield Loaded(model, tokenizer, s, grid)

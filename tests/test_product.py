@@ -1,0 +1,54 @@
+"""The installed package, and the docs' links."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from harness import LLAMA, ROOT, as_flags, read_metrics, run_script
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LAYERS = ["parallel", "precision", "model", "ckpt", "run", "tools"]  # each may import those before it
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
+    for path, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings], anchor
+
+
+@pytest.mark.parametrize("package", [*LAYERS, "data"])
+def test_imports_point_one_way(package):
+    forbidden = LAYERS if package == "data" else LAYERS[LAYERS.index(package) + 1 :]
+    for path in (ROOT / package).rglob("*.py"):
+        imported = re.findall(r"^\s*(?:from|import) (\w+)", path.read_text(), re.MULTILINE)
+        assert not set(imported) & set(forbidden), path
+
+
+def test_installed_under_one_name_and_runs_beside_a_users_own_modules(tmp_path):
+    source, site, home = tmp_path / "source", tmp_path / "site", tmp_path / "home"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "tests", "build", "runs", "*.egg-info"))
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--no-index"]
+    subprocess.run([*pip, "--target", site, source], check=True, capture_output=True)
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"plait", "bin"}
+    for path in (*source.glob("configs/*"), *(x for name in (*LAYERS, "data") for x in (source / name).rglob("*.py"))):
+        assert (site / "plait" / path.relative_to(source)).exists(), path
+
+    (home / "data").mkdir(parents=True)
+    for name in ("model.py", "train.py", "errors.py", "data/__init__.py"):
+        (home / name).write_text("raise SystemExit('the user\\'s own module')")
+    flags = as_flags(LLAMA | {"mock_data": True})
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
+    for name, launcher in {"alone": [site / "bin" / "plait"], "torchrun": [*torchrun, "-m", "plait"]}.items():
+        result = run_script(
+            *launcher, "train", *flags, "--experiment-dir", name, cwd=home, env={"PYTHONPATH": str(site)}
+        )
+        assert result.returncode == 0, result.stderr
+    assert read_metrics(home / "torchrun")[1]["loss"] == pytest.approx(
+        read_metrics(home / "alone")[1]["loss"], rel=1e-5
+    )

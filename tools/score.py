@@ -1,0 +1,154 @@
+"""The log-likelihood of each record under a model, or the effect of each variant. Natural logarithms.
+
+    plait score runs/ecoli genes.fa --output scores.tsv
+    plait score runs/ecoli genome.fa --variants calls.vcf --output effects.tsv
+
+Other flags are those of train.py that describe the model, such as --precision and --model-size. Under torchrun, the
+ranks share the model by tensor parallelism.
+"""
+
+import argparse
+import csv
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import tee
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from tqdm import tqdm
+
+from data import dna
+from data.genome import COMPLEMENT
+from data.indexed import read_pair
+from data.records import file_format, read_records
+from data.sources import parse_data_path
+from data.variants import alleles_in_context, read_vcf
+from errors import UserError, require
+from run.inference import Loaded, open_model
+from run.scoring import score
+
+
+def parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser("plait score", description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.allow_abbrev, add = False, parser.add_argument
+    add("checkpoint", help="anything that --ckpt-dir reads")
+    add("input", nargs="+", help="FASTA, text or JSONL files, or .bin/.idx prefixes")
+    add("--output", type=Path, required=True, metavar="FILE.tsv", help="a row per record, or per variant")
+    add("--per-token", type=Path, metavar="FILE.safetensors", help="log p of each token after a record's first")
+    add("--embeddings", type=Path, metavar="FILE.safetensors", help="the residual stream at each token")
+    add("--layer", type=int, default=-1, help="after which layer, from 0 (default: -1, the last)")
+    add("--mean", action="store_true", help="average each record's embeddings over its tokens")
+    add("--both-strands", action="store_true", help="average the scores of a record and its reverse complement")
+    add("--variants", type=Path, metavar="FILE.vcf", help="score these variants of INPUT: ALT minus REF")
+    add("--window", type=int, help="bases around a variant (default: the model's sequence length)")
+    args, flags = parser.parse_known_args(argv)
+    require(not (args.variants and (args.per_token or args.embeddings)), "--variants writes only --output")
+    require(args.window is None or args.window > 1, f"--window is {args.window}, but must be 2 or more")
+    return args, flags
+
+
+def main(argv: list[str]) -> None:
+    args, flags = parse(argv)
+    parse_data_path(args.input)
+    with open_model(args.checkpoint, flags) as loaded, ExitStack() as stack:
+        layers, writes = len(loaded.s.pattern), loaded.grid.world.rank == 0
+        require(-layers <= args.layer < layers, f"--layer is {args.layer}, but the model has layers 0 to {layers - 1}")
+        paths = {name: getattr(args, name) for name in ("output", "per_token", "embeddings") if getattr(args, name)}
+        drafts = {name: stack.enter_context(drafted(path)) for name, path in paths.items() if writes}
+        tensors: dict[str, dict[str, Tensor]] = {name: {} for name in paths if name != "output"}
+        rows = variant_rows(loaded, args) if args.variants else record_rows(loaded, args, tensors)
+        table = list(tqdm(rows, unit=" rows", disable=None if writes else True))
+        if writes:
+            with drafts["output"].open("w", newline="", encoding="utf-8") as file:
+                csv.writer(file, "excel-tab", lineterminator="\n").writerows(map(cell, row) for row in table)
+            for name, by_record in tensors.items():
+                save_file(by_record, drafts[name])
+
+
+def record_rows(loaded: Loaded, args: argparse.Namespace, tensors: dict[str, dict[str, Tensor]]) -> Iterator[tuple]:
+    yield "index", "name", "tokens", "log_likelihood", "mean_log_likelihood"
+    named, records = tee(tokenized(loaded, args, need_dna=args.both_strands))
+    layer = args.layer % len(loaded.s.pattern) if args.embeddings else None
+    results = totals(loaded, (ids for _, ids in records), args.both_strands, layer)
+    for index, ((name, ids), (total, per_token, embedding)) in enumerate(zip(named, results)):
+        if args.per_token:
+            tensors["per_token"][str(index)] = per_token
+        if args.embeddings:
+            tensors["embeddings"][str(index)] = embedding.sum(0) / max(1, len(ids)) if args.mean else embedding
+        yield index, name, len(ids), total, total / (len(ids) - 1) if len(ids) > 1 else ""
+
+
+def variant_rows(loaded: Loaded, args: argparse.Namespace) -> Iterator[tuple]:
+    yield "chrom", "pos", "id", "ref", "alt", "ref_log_likelihood", "alt_log_likelihood", "delta"
+    variants, flank = read_vcf(args.variants), ((args.window or loaded.s.seq_length) - 1) // 2
+    genome = ((name, ids.astype(np.uint8).tobytes()) for name, ids in tokenized(loaded, args, need_dna=True))
+    stretches = (np.frombuffer(x, np.uint8) for x in alleles_in_context(variants, genome, flank, args.variants))
+    scores = (total for total, *_ in totals(loaded, stretches, args.both_strands, None))
+    for v, ref, alt in zip(variants, scores, scores):
+        yield v.chrom, v.pos, v.id, v.ref, v.alt, ref, alt, alt - ref
+
+
+def totals(
+    loaded: Loaded, records: Iterable[np.ndarray], both_strands: bool, layer: int | None
+) -> Iterator[tuple[float, Tensor, Tensor]]:
+    """Each record's log-likelihood, and its own strand's per-token scores and embeddings."""
+    s, complement = loaded.s, np.frombuffer(COMPLEMENT, np.uint8)
+    longest = s.max_position_embeddings if s.position_embedding_type == "learned_absolute" else None
+
+    def strands() -> Iterator[Tensor]:
+        for ids in records:
+            require(len(ids) <= (longest or math.inf), f"a record has {len(ids)} tokens; this model takes {longest}")
+            for token in (ids.min(), ids.max()) if len(ids) else ():
+                require(0 <= token < s.vocabulary, f"a record holds the id {token}; the model has {s.vocabulary}")
+            for strand in (ids, complement[ids[::-1]]) if both_strands else (ids,):
+                yield torch.from_numpy(strand.astype(np.int64))
+
+    results = score(loaded.model, strands(), layer, longest or math.inf)
+    for per_token, embedding in results:
+        other = next(results)[0] if both_strands else per_token
+        yield float(per_token.double().sum() + other.double().sum()) / 2, per_token, embedding
+
+
+def tokenized(loaded: Loaded, args: argparse.Namespace, need_dna: bool) -> Iterator[tuple[str, np.ndarray]]:
+    """Each record's name and tokens, in the order given. DNA is upper-cased, as in training."""
+    for (source,) in (parse_data_path([word]) for word in args.input):
+        (path,), letters = source.paths, loaded.tokenizer.encode("ACGT") == list(b"ACGT")
+        is_dna = letters and (file_format(path) == "fasta" if source.raw else loaded.s.has_hyena)
+        is_dna = is_dna if loaded.s.dna_loss is None else loaded.s.dna_loss
+        require(is_dna or not need_dna, f"--variants and --both-strands need DNA as bytes, and {path} is not read so")
+        if source.raw:
+            texts = read_records(path, loaded.s.json_key)
+            records = (
+                (name, np.frombuffer(text, np.uint8) if letters else np.array(loaded.tokenizer.encode(text.decode())))
+                for name, text in texts
+            )
+        else:
+            sequences = read_pair(path)
+            records = ((f"{path.name}:{i}", sequences[i]) for i in range(len(sequences)))
+        yield from ((name, dna.model_ids(ids) if is_dna else ids) for name, ids in records)
+
+
+def cell(value: object) -> object:
+    """A spreadsheet would run a name that begins like a formula."""
+    if isinstance(value, str) and value.startswith(("=", "+", "-", "@")):
+        return "'" + value
+    return f"{value:.9g}" if isinstance(value, float) else value
+
+
+@contextmanager
+def drafted(path: Path) -> Iterator[Path]:
+    """A file to write, which gets its name only if all goes well."""
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        draft.touch()
+        try:
+            yield draft
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from None
