@@ -47,7 +47,7 @@ class Costs:
         self.wire = policy.wire.itemsize / self.wide if policy.wire else 1
         self.tokens = s.micro_batch * s.seq_length // self.cp
         self.own_tokens = self.tokens // (self.tp if s.sequence_parallel else 1)
-        self.stream: float = self.own_tokens * s.hidden_size * policy.residual.itemsize
+        self.stream = self.own_tokens * s.hidden_size * policy.residual.itemsize
         self.keys_values = 2 * s.kv_heads * s.head_size
 
         # Per block: the matrices that may be transient, and what always stays.
@@ -102,7 +102,7 @@ class Costs:
         norms = 2 * (
             self.stream + self.own_tokens * d * ((self.value if gathered else operand) + (s.hidden_dropout > 0))
         )
-        sliced = s.mlp_width * ((1 + s.gated) * self.value + operand)
+        sliced: float = s.mlp_width * ((1 + s.gated) * self.value + operand)
         if s.pattern[index] != "*":
             sliced += d * (3 * self.value + operand)
         elif s.selective_activation_checkpointing:
