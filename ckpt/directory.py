@@ -8,7 +8,6 @@ So a kill at any instant leaves every `step-N` whole, and the next run sweeps up
 """
 
 import fcntl
-import math
 import os
 import re
 import shutil
@@ -21,6 +20,7 @@ from ckpt.index import INDEX, read_index
 from errors import UserError, require
 
 LOCK = ".lock"
+KEEP = "keep"  # a checkpoint that holds a file of this name is never pruned
 LOCK_PATIENCE = 5.0  # seconds for a killed run's last process to go
 
 
@@ -83,25 +83,29 @@ def _sync(folder: Path) -> None:
 
 
 def prune(folder: Path, keep: int) -> None:
-    """Keep the newest and the `keep` with the lowest validation loss. Touch nothing that is not provably ours."""
-    losses = {}
+    """Keep the `keep` with the lowest validation loss, the newest, and the newest that can resume."""
+    indices = {}
     for path in published(folder):
-        with suppress(UserError):
-            loss = read_index(path)["progress"]["val_loss"]
-            if not path.is_symlink():
-                losses[path] = math.inf if loss is None else loss
-    best = sorted((path for path in losses if losses[path] < math.inf), key=losses.__getitem__)[:keep]
-    for path in losses.keys() - {*best, published(folder)[-1]}:
-        shutil.rmtree(path.rename(f"{path}.removed"), ignore_errors=True)
+        with suppress(UserError):  # touch nothing that is not provably ours
+            indices[path] = read_index(path)
+    losses = {path: index["progress"]["val_loss"] for path, index in indices.items()}
+    best = sorted((path for path in losses if losses[path] is not None), key=losses.__getitem__)[:keep]
+    resumable = [path for path, index in indices.items() if index["settings"]["ckpt_save_optimizer"]]
+    for path in indices.keys() - {*best, published(folder)[-1], *resumable[-1:]}:
+        if not (path.is_symlink() or (path / KEEP).exists()):
+            shutil.rmtree(path.rename(f"{path}.removed"), ignore_errors=True)
 
 
 @contextmanager
-def claim(run: Path) -> Iterator[None]:
-    """Be the only live run in a folder. The operating system drops the lock however the process ends."""
+def claim(run: Path) -> Iterator[str]:
+    """Be the only live run in a folder. The operating system drops the lock however the process ends.
+
+    Yields a word that it has written into the lock file: a rank that reads the same there sees the same folder.
+    """
     made = [folder for folder in (run, *run.parents) if not folder.exists()]
     try:
         run.mkdir(parents=True, exist_ok=True)
-        lock = (run / LOCK).open("a")
+        lock = (run / LOCK).open("ab", buffering=0)
     except OSError as error:
         raise UserError(f"cannot write to --experiment-dir {run}: {error.strerror}") from None
     with lock:
@@ -119,7 +123,12 @@ def claim(run: Path) -> Iterator[None]:
             except OSError as error:
                 raise UserError(f"cannot lock {run / LOCK}: {error.strerror}; use a file system with flock") from None
         try:
-            yield
+            word = os.urandom(8).hex()
+            with suppress(OSError):  # a full disk is reported by whatever needs it next
+                lock.truncate(0)
+                lock.write(word.encode())
+                os.fsync(lock.fileno())
+            yield word
         finally:
             if [path.name for path in run.glob("*")] == [LOCK]:  # refused before it began: leave nothing behind
                 with suppress(OSError):

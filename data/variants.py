@@ -18,11 +18,16 @@ class Variant:
     alt: str
     line: int
 
+    @property
+    def spelled_out(self) -> bool:
+        """Not so: `*`, `.`, `<DEL>` and breakends."""
+        return bool(re.fullmatch("[ACGTN]+", self.alt))
+
 
 def read_vcf(path: Path) -> list[Variant]:
     """One per ALT allele, in the file's order."""
     variants = []
-    with open_text(path, errors="replace") as (file, _):
+    with open_text(path, errors="strict") as (file, _):
         for number, line in enumerate(file, start=1):
             if not line.strip() or line.startswith("#"):
                 continue
@@ -30,34 +35,39 @@ def read_vcf(path: Path) -> list[Variant]:
             require(len(fields) >= 5, f"{where}: expected the columns CHROM, POS, ID, REF and ALT")
             chrom, pos, name, ref, alts = (field.strip() for field in fields[:5])
             require(re.fullmatch(r"0*[1-9][0-9]{0,17}", pos), f"{where}: POS is {pos!r}, not a position from 1 on")
-            for allele in (ref, *alts.split(",")):
-                require(
-                    re.fullmatch("[ACGTN]+", allele.upper()),
-                    f"{where}: the allele {allele!r} is not spelled out in bases; filter such lines out",
-                )
             variants += [Variant(chrom, int(pos), name, ref.upper(), alt.upper(), number) for alt in alts.split(",")]
-    require(variants, f"{path} holds no variants")
+    require(
+        any(variant.spelled_out for variant in variants), f"{path} holds no ALT allele that is spelled out in bases"
+    )
     return variants
 
 
 def alleles_in_context(
     variants: list[Variant], records: Iterable[tuple[str, bytes]], flank: int, path: Path
 ) -> Iterator[bytes]:
-    """Two sequences per variant, with up to `flank` bases on either side. All are checked before the first comes."""
-    wanted, genome = {variant.chrom for variant in variants}, {}
+    """Two sequences per spelled-out variant, with up to `flank` bases on either side. All are checked first.
+
+    The shorter allele gets more bases on its right, or a deletion would score well just for being short.
+    """
+    wanted, genome, name = {variant.chrom for variant in variants}, {}, ""
     for header, bases in records:
         if (name := "".join(header.split()[:1])) in wanted:
             require(name not in genome, f"two records are called {name}, so {path} is ambiguous; rename one")
             genome[name] = bases
     for v in variants:
-        require(v.chrom in genome, f"{path}, line {v.line}: no record of the reference is called {v.chrom}")
+        require(
+            v.chrom in genome,
+            f"{path}, line {v.line}: no record of the reference is called {v.chrom}; its last is called {name}",
+        )
         there = genome[v.chrom][v.pos - 1 : v.pos - 1 + len(v.ref)].decode()
         require(
             there == v.ref,
             f"{path}, line {v.line}: REF is {v.ref}, but {v.chrom} has {there or 'ended'} at {v.pos}; "
             "use the assembly that the variants were called on",
         )
-    for v in variants:
+    for v in (v for v in variants if v.spelled_out):
         bases, start, stop = genome[v.chrom], v.pos - 1, v.pos - 1 + len(v.ref)
-        for allele in (v.ref, v.alt):
-            yield bases[max(0, start - flank) : start] + allele.encode() + bases[stop : stop + flank]
+        length = max(len(v.ref), len(v.alt)) + flank
+        tails = [allele.encode() + bases[stop : stop + length] for allele in (v.ref, v.alt)]
+        for tail in tails:
+            yield bases[max(0, start - flank) : start] + tail[: min(length, *map(len, tails))]

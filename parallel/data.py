@@ -69,9 +69,11 @@ class DataParallel:
             self.buckets.append(bucket)
             self.of_block[block].append(bucket)
         self.trainable = [bucket for bucket in self.buckets if bucket.trainable]
-        self.in_flight: list[Bucket] = []  # their reduce-scatter is under way
-        self.complete: list[Bucket] = []  # of those, the ones that have seen the step's last micro-batch
-        self.totals: dict[Bucket, Pending] = {}
+        # A gradient's way: `reduce` starts its reduce-scatter. One block later `_land` waits for that and, if this
+        # was the step's last micro-batch, starts the all-reduce over replicas. `finish_grads` waits for those.
+        self.in_flight: list[Bucket] = []  # in their reduce-scatter
+        self.complete: list[Bucket] = []  # of those, the ones that have seen the last micro-batch
+        self.totals: dict[Bucket, Pending] = {}  # in their all-reduce
 
     # Weights
 

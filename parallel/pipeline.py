@@ -105,7 +105,8 @@ class Pipeline:
             final = self.head is not None and blocks is self.chunks[max(self.chunks)][-1]
             tape: Tape | None = {} if training and (final or not self.recompute) else None
             if training:
-                saved.append(tape if tape is not None else None if len(saved) % self.keep_every else stream)
+                kept_input = stream if len(saved) % self.keep_every == 0 else None
+                saved.append(kept_input if tape is None else tape)
             stream = self._run_blocks(blocks, batch, stream, tape)
         return stream, saved
 
@@ -140,8 +141,9 @@ class Pipeline:
         for blocks in reversed(segments):
             if blocks[-1] in self.inert:
                 return [], put_off
-            if saved[-1] is None:
-                for index in range(len(saved) - 1 - (len(saved) - 1) % self.keep_every, len(saved) - 1):
+            if saved[-1] is None:  # go forward again from the last input that was kept
+                start = max(index for index, entry in enumerate(saved) if entry is not None)
+                for index in range(start, len(saved) - 1):
                     saved[index + 1] = self._run_blocks(segments[index], batch, saved[index], None)
             tape = saved.pop()
             if not isinstance(tape, dict):

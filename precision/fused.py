@@ -33,7 +33,10 @@ def fused(function: Callable[..., Result]) -> Callable[..., Result]:
 def compilation(enabled: bool) -> Iterator[None]:
     """Surrounds a run on a GPU. Earlier runs' graphs are dropped, or they would use up the compiler's allowance."""
     torch.compiler.reset()
-    with torch.compiler.set_stance("default" if enabled else "force_eager"):
+    with (
+        torch.compiler.set_stance("default" if enabled else "force_eager"),
+        torch.compiler.config.patch(recompile_limit=64),
+    ):
         yield
 
 

@@ -1,13 +1,14 @@
 """A run's dealings with checkpoints: what it starts from, whether that fits, and its saves."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from ckpt import directory
 from ckpt.foreign import adapters
+from ckpt.foreign.contents import JOB_SETTINGS
 from ckpt.foreign.source import MEAN, SQUARE, Source, open_base, open_source
 from ckpt.read import Checkpoint
 from ckpt.saver import Saver
@@ -31,13 +32,13 @@ SLOW_DISK = 100e6  # bytes per second and rank: the guess until a save has been 
 def open_checkpoints(s: Settings, grid: Grid, tokenizer: Tokenizer) -> Iterator["Checkpoints"]:
     """Claim the run's folder. However the run ends, a save in flight is finished before it is given up."""
     with ExitStack() as stack:
-        latest = None
+        latest, word, lock = None, None, s.folder / directory.LOCK
         if grid.world.rank == 0:
-            stack.enter_context(directory.claim(s.folder))
+            word = stack.enter_context(directory.claim(s.folder))
             latest = directory.newest(s.folder / "checkpoints")
-        name = grid.host.exchange(latest and latest.name)[0]
+        name, word = grid.host.exchange([latest and latest.name, word])[0]
         require(
-            s.disable_checkpointing or (s.folder / directory.LOCK).exists(),
+            s.disable_checkpointing or grid.world.rank == 0 or (lock.exists() and lock.read_text() == word),
             f"rank {grid.world.rank} does not see --experiment-dir {s.folder}; put it on storage that all nodes share",
         )
         yield Checkpoints(s, grid, tokenizer, Checkpoint(s.folder / "checkpoints" / name) if name else None, stack)
@@ -50,6 +51,13 @@ class Checkpoints:
         self.s, self.grid, self.tokenizer, self.latest, self.stack = s, grid, tokenizer.to_json(), latest, stack
         self.saver: Saver | None = None
         self.progress, self.moments = Progress(), bool(s.resume_from_path or s.restore_optimizer_from_ckpt)
+        if latest and s.resume_from_path:
+            require(
+                Path(s.resume_from_path).expanduser().resolve()
+                not in directory.published(latest.folder.resolve().parent)[:-1],
+                f"{s.folder} has got further than --resume-from-path {s.resume_from_path}; to go back to it, choose "
+                "another --experiment-dir",
+            )
         path = None if latest else s.resume_from_path or s.ckpt_dir
         self.source = open_source(Path(path), self.moments) if path else None
         self.base: dict[str, Any] | None = None  # under LoRA: where the frozen weights are, so as not to save them
@@ -61,7 +69,7 @@ class Checkpoints:
         elif not latest:
             refuse_nemos_folder(s.folder)
         if self.latest:
-            self.progress = Progress(**self.latest.index["progress"])
+            self.progress = Progress(**self.latest.index["progress"] | {"val_loss": None})
             self._check_resume(self.latest)
         self.progress.plan(s)
 
@@ -96,11 +104,17 @@ class Checkpoints:
             state.resume(self.latest)
             done = f", so nothing is left to do before step {s.last_step}" * (self.progress.step >= s.last_step)
             notes.append(f"{self.latest.folder}{done}")
+            stored = self.latest.index["settings"]
+            for name in (name for name in (*JOB_SETTINGS, "ckpt_dir") if stored.get(name) != getattr(s, name)):
+                unused = "; a run that resumes does not read it" * (name == "ckpt_dir")
+                notes.append(f"  but {flag(name)} is {getattr(s, name)}, where it was {stored.get(name)}{unused}")
         else:
             if directory.debris(folder):
                 notes.append("the beginning, since the first save was cut short")
             if self.source:
                 notes += self._start_from(self.source, state)
+            elif s.lora_dim or s.freeze:
+                notes.append("random weights, of which the frozen ones will stay so; did you mean to give --ckpt-dir?")
         self.progress.data_fingerprint, self.state = corpus.fingerprint, state
 
         if self.grid.world.rank == 0:
@@ -131,6 +145,9 @@ class Checkpoints:
 
     def _leave_out(self, base: Source, names: set[str]) -> None:
         self.base = adapters.point_to(base.path, base.contents.weights, names, self.s.folder / "checkpoints" / "step")
+        if base.own and not self.s.disable_checkpointing:
+            with suppress(OSError):  # its own run must not prune it now
+                (base.path / directory.KEEP).touch()
 
     def wait_for_copy(self) -> None:
         if self.saver:
@@ -140,6 +157,7 @@ class Checkpoints:
         if self.saver:
             about = describe(self.s, self.tokenizer, self.progress, self.state)
             self.saver.save(self.progress.step, about | {"base": self.base} if self.base else about)
+            self.progress.val_loss = None  # it ranks one checkpoint only
             if not self.s.ckpt_async_save:
                 self.saver.wait()
 

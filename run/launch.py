@@ -47,18 +47,25 @@ class Place:
     def of(env: Mapping[str, str]) -> "Place":
         if "RANK" in env and "WORLD_SIZE" in env:  # torchrun, or `start_ranks`
             world_size, rank = int(env["WORLD_SIZE"]), int(env["RANK"])
-            local = int(env.get("LOCAL_WORLD_SIZE", world_size)), rank, int(env.get("LOCAL_RANK", rank))
-            return Place(world_size, *local, env.get("PLAIT_RENDEZVOUS", "env://"))
+            told = env.get("LOCAL_WORLD_SIZE") or env.get("SLURM_STEP_TASKS_PER_NODE")
+            per_node = _first_number(told) if told else min(world_size, torch.cuda.device_count() or world_size)
+            return Place(
+                world_size, per_node, rank, int(env.get("LOCAL_RANK", rank)), env.get("PLAIT_RENDEZVOUS", "env://")
+            )
         if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:  # srun; a batch script alone does not have this variable
             first_node = re.sub(r"\[(\d+)[^]]*]", r"\1", env["SLURM_STEP_NODELIST"]).split(",")[
                 0
             ]  # gpu[07-09] -> gpu07
             port = 15000 + (16 * int(env["SLURM_JOB_ID"]) + int(env["SLURM_STEP_ID"])) % 15000
             address = f"tcp://{env.get('MASTER_ADDR', first_node)}:{env.get('MASTER_PORT', port)}"
-            per_node = int(re.split(r"\D", env["SLURM_STEP_TASKS_PER_NODE"])[0])  # 8(x4) -> 8
+            per_node = _first_number(env["SLURM_STEP_TASKS_PER_NODE"])
             ranks = (int(env[name]) for name in ("SLURM_PROCID", "SLURM_LOCALID"))
             return Place(int(env["SLURM_STEP_NUM_TASKS"]), per_node, next(ranks), next(ranks), address)
         return Place()
+
+
+def _first_number(text: str) -> int:
+    return int(re.split(r"\D", text)[0])  # Slurm writes 8(x4)
 
 
 def find_place(settings: Settings) -> Place:
@@ -84,7 +91,7 @@ def start_ranks(settings: Settings, count: int) -> None:
         config.write_text(yaml.safe_dump(asdict(settings)))
         loopback = socket.if_indextoname(1)
         env = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count)), "GLOO_SOCKET_IFNAME": loopback}
-        env |= {"NCCL_SOCKET_IFNAME": loopback, **os.environ, "WORLD_SIZE": str(count)}
+        env |= {"NCCL_SOCKET_IFNAME": loopback, **os.environ, "WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
         env["PLAIT_RENDEZVOUS"] = f"file://{folder}/rendezvous"
         env["PLAIT_LAUNCHER"] = str(os.getpid())
         command = [sys.executable, str(TRAIN_PY), "--config", str(config)]
@@ -136,12 +143,12 @@ def join(settings: Settings, place: Place) -> Iterator[Grid]:
         if place.world_size == 1:
             yield Grid(device)
             return
+        timeout = timedelta(minutes=settings.distributed_timeout_minutes)
         if not dist.is_initialized():  # the default group cannot be made twice, so it lasts as long as the process
-            timeout = timedelta(minutes=settings.distributed_timeout_minutes)
             backend = "nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, place.rendezvous, timeout, place.world_size, place.rank)
             atexit.register(dist.destroy_process_group)
-        with fail_together():
+        with fail_together(timeout):
             grid = make_grid(settings, device, nccl_options(settings.nccl_communicator_config_path))
             stack.enter_context(closing(grid))
             yield grid
@@ -149,7 +156,7 @@ def join(settings: Settings, place: Place) -> Iterator[Grid]:
 
 def _take_gpu(place: Place) -> torch.device:
     cards = torch.cuda.device_count()
-    if place.world_size == place.ranks_per_node > cards and not (place.rendezvous or "").startswith("tcp"):
+    if place.world_size > cards and os.environ.get("LOCAL_WORLD_SIZE") == str(place.world_size):
         # NCCL refuses two ranks on a card unless they seem to be on different hosts. Good for trying a layout; slow.
         os.environ.update(NCCL_HOSTID=f"rank-{place.rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
         if place.rank == 0:

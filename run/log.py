@@ -29,6 +29,7 @@ from run.resolve import chunk_sizes
 from run.settings import Settings
 from run.trackers import TensorBoard, WeightsAndBiases
 
+CONFIG_HEADING = "# Every setting of this run. Plait writes this file anew at each start.\n"
 COLUMNS = {
     "loss": "loss {:7.4f}",
     "grad_norm": "grad {:7.3f}",
@@ -75,7 +76,10 @@ class Log:
         if records and not step:
             metrics.rename(next(p for n in count(1) if not (p := self.folder / f"metrics.{n}.jsonl").exists()))
         kept = (json.dumps(record) + "\n" for record in records if record["step"] <= step)
-        texts = {metrics: "".join(kept), self.folder / "config.yaml": yaml.safe_dump(asdict(self.s), sort_keys=False)}
+        config = self.folder / "config.yaml"
+        if config.exists() and not config.read_bytes().startswith(CONFIG_HEADING.encode()):  # the user's own
+            config = self.folder / "config.resolved.yaml"
+        texts = {metrics: "".join(kept), config: CONFIG_HEADING + yaml.safe_dump(asdict(self.s), sort_keys=False)}
         for path, text in texts.items():
             with _writing(path), draft.open("w") as file:
                 file.write(text)

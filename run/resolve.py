@@ -8,6 +8,8 @@ from importlib.util import find_spec
 
 import torch
 
+from ckpt import directory
+from ckpt.index import read_index
 from data.tokenizer import Tokenizer, load_tokenizer, tokenizer_from_json
 from errors import require
 from model import flops
@@ -48,6 +50,7 @@ def resolve(
             require(value > 0 or name in MAY_BE_ZERO, f"{flag(name)} is 0, but must be more")
             require(value < 1 or name not in BELOW_ONE, f"{flag(name)} is {value}, but must be less than 1")
     require(s.seed < 2**32, f"--seed {s.seed} is too large; the limit is {2**32 - 1}")
+    s.experiment_dir = s.experiment_dir or _default_folder(given)
     _device(s, has_gpu=planning or torch.cuda.is_available())
     _model(s)
     _optimizer(s)
@@ -62,8 +65,6 @@ def resolve(
     require(s.ckpt_dir or not s.restore_optimizer_from_ckpt, "--restore-optimizer-from-ckpt needs --ckpt-dir")
     nccl_options(s.nccl_communicator_config_path)
     s.val_check_interval = s.validation_interval
-    if s.experiment_dir is None:
-        s.experiment_dir = _default_folder(given)
     return s
 
 
@@ -216,6 +217,14 @@ def _batch(s: Settings, dp: int) -> None:
     micro, accumulate = s.micro_batch_size, s.grad_acc_batches
     if not s.global_batch_size:
         s.global_batch_size = (micro or 1) * dp * (accumulate or 1) if micro or accumulate else DEFAULT_BATCH
+        if saved := directory.published(s.folder / "checkpoints"):  # another layout must not change a run's batch
+            then = read_index(saved[-1])["settings"]["global_batch_size"]
+            require(
+                s.batch == then or not accumulate,
+                f"--grad-acc-batches {accumulate} now makes a global batch of {s.batch}, but {saved[-1]} had {then}; "
+                "give --global-batch-size in its place",
+            )
+            s.global_batch_size = then
     unit = (micro or 1) * dp * (accumulate or 1)
     factors = f"--micro-batch-size {micro} x " * bool(micro) + f"--grad-acc-batches {accumulate} x " * bool(accumulate)
     require(

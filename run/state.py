@@ -31,7 +31,7 @@ class Progress:
     segments: list[int] = field(default_factory=list)
     validation_samples: int = 0
     data_fingerprint: str = ""
-    val_loss: float | None = None  # at this step
+    val_loss: float | None = None  # the latest since the checkpoint before
 
     def plan(self, s: Settings) -> None:
         """Make room for the rest of the run, without changing any order that has begun."""
@@ -44,7 +44,8 @@ class Progress:
 
     def advance(self, samples: int, val_loss: float | None) -> None:
         self.step, self.samples = self.step + 1, self.samples + samples
-        self.val_loss = val_loss if val_loss is not None and math.isfinite(val_loss) else None
+        if val_loss is not None:
+            self.val_loss = val_loss if math.isfinite(val_loss) else None
 
 
 @dataclass

@@ -25,8 +25,9 @@ MESSAGE_BYTES = 2**14  # a status, then text
 
 
 @contextmanager
-def fail_together() -> Iterator[None]:
-    watchdog = _Watchdog()
+def fail_together(timeout: timedelta) -> Iterator[None]:
+    """`timeout` is for making the lines."""
+    watchdog = _Watchdog(timeout)
     try:
         yield
     except BaseException as error:
@@ -37,10 +38,10 @@ def fail_together() -> Iterator[None]:
 
 
 class _Watchdog:
-    def __init__(self) -> None:
+    def __init__(self, timeout: timedelta) -> None:
         self.rank = dist.get_rank()
         self.peers = range(1, dist.get_world_size()) if self.rank == 0 else range(1)
-        self.line = dist.new_group(backend="gloo", timeout=timedelta(days=3650))
+        self.line = dist.new_group(backend="gloo", timeout=timeout)
         self.leaving = threading.Lock()
         self.listeners = [threading.Thread(target=self._listen, args=(peer,), daemon=True) for peer in self.peers]
         for listener in self.listeners:
@@ -65,7 +66,7 @@ class _Watchdog:
     def _listen(self, peer: int) -> None:
         message = torch.zeros(MESSAGE_BYTES, dtype=torch.uint8)
         try:
-            dist.recv(message, peer, group=self.line)
+            self.line.recv([message], peer, 0).wait(timedelta(days=3650))
         except RuntimeError:
             text = f"error: rank {peer} died without a word; it may have been killed for lack of memory\n"
             self._leave(1, text if self.rank <= 1 else "")  # rank 1 speaks for rank 0
@@ -73,6 +74,7 @@ class _Watchdog:
             self._leave(status, message[1:].numpy().tobytes().rstrip(b"\0").decode(errors="replace"))
 
     def _tell(self, status: int, text: str) -> None:
+        """Rank 0 tells all the others; any other tells rank 0."""
         message = (bytes([status]) + text.encode(errors="replace")[1 - MESSAGE_BYTES :]).ljust(MESSAGE_BYTES, b"\0")
         for peer in self.peers:
             with suppress(RuntimeError):  # it is gone already

@@ -124,6 +124,7 @@ def assert_same_run(got, want, tolerance):
 
 def _rank(rank, world_size, folder, env, function, cases):
     os.environ.update(env, RANK=str(rank), WORLD_SIZE=str(world_size), PLAIT_RENDEZVOUS=f"file://{folder}/rendezvous")
+    os.environ["LOCAL_WORLD_SIZE"] = str(world_size)
     torch.set_num_threads(1)
     results = []
     for case in cases:

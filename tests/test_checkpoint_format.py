@@ -26,7 +26,7 @@ from parallel.collectives import Group
 
 
 def about(val_loss=None):
-    return {"progress": {"val_loss": val_loss}}
+    return {"progress": {"val_loss": val_loss}, "settings": {"ckpt_save_optimizer": True}}
 
 
 def save(folder, slices, step=1, keep=None, val_loss=None):

@@ -77,7 +77,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inference")
     (folder / "genome.fa").write_text(f">chr1 a genome\n{GENOME}\n")
     (folder / "genes.fa").write_text("".join(f">{name}\n{bases}\n" for name, bases in RECORDS.items()))
-    lines = [f"chr1\t100\trs1\t{GENOME[99].upper()}\tA,TT\t.\t.\t.", f"chr1\t2\t.\t{GENOME[1:4]}\t{GENOME[1]}"]
+    lines = [f"chr1\t100\trs1\t{GENOME[99].upper()}\tA,*,TT\t.\t.\t.", f"chr1\t2\t.\t{GENOME[1:4]}\t{GENOME[1]}"]
     (folder / "calls.vcf").write_text("##fileformat=VCFv4.2\n#CHROM\tPOS\tID\tREF\tALT\n" + "\n".join(lines) + "\n")
     go(MODEL | {"data_path": folder / "genome.fa", "max_steps": 20, "lr": 0.02, "experiment_dir": folder / "BASE"})
     return folder
@@ -147,10 +147,14 @@ def test_the_table(folder, one_by_one):
 
 def test_variants(folder, one_by_one):
     rows = scored(folder, folder / "genome.fa", "--variants", folder / "calls.vcf", "--window", 21)
-    cases = [(GENOME[89:99], GENOME[99], alt, GENOME[100:110]) for alt in ("A", "TT")]
-    cases.append((GENOME[:1], GENOME[1:4], GENOME[1], GENOME[4:14]))
-    for row, (left, ref, alt, right) in zip(rows, cases, strict=True):
-        want = one_by_one(left + alt + right).sum() - one_by_one(left + ref + right).sum()
+    cases = [
+        (GENOME[89:110], GENOME[89:99] + "A" + GENOME[100:110]),
+        (GENOME[89:111], GENOME[89:99] + "TT" + GENOME[100:110]),
+        (GENOME[:14], GENOME[:2] + GENOME[4:16]),
+    ]
+    assert [row["alt"] for row in rows if not row["delta"]] == ["*"]
+    for row, (ref, alt) in zip([row for row in rows if row["delta"]], cases, strict=True):
+        want = one_by_one(alt).sum() - one_by_one(ref).sum()
         assert float(row["delta"]) == pytest.approx(float(want), abs=1e-6)
     messy = "\ufeff" + (folder / "calls.vcf").read_text().replace("\n", "\r\n\r\n")
     (folder / "messy.vcf.gz").write_bytes(gzip.compress(messy.encode()))
@@ -163,7 +167,7 @@ def test_variants(folder, one_by_one):
         ("chr1\t1\t.\tNN\tA", "line 1: REF is NN, but chr1 has .. at 1"),
         ("1\t1\t.\tA\tC", "no record of the reference is called 1"),
         ("chr1\t99999\t.\tA\tC", "has ended at 99999"),
-        ("chr1\t5\t.\tA\t<DEL>", "'<DEL>' is not spelled out"),
+        ("chr1\t5\t.\tA\t<DEL>", "no ALT allele that is spelled out"),
         ("chr1\t1,5\t.\tA\tC", "POS is '1,5'"),
     ],
 )
@@ -172,6 +176,16 @@ def test_a_bad_variant_is_refused_and_nothing_is_written(folder, line, message):
     with pytest.raises(UserError, match=message):
         scored(folder, folder / "genome.fa", "--variants", folder / "bad.vcf", name="refused")
     assert not list(folder.glob("*refused*"))
+
+
+def test_an_output_replaces_no_input_folder_or_link(folder, tmp_path):
+    genes = shutil.copy(folder / "genes.fa", tmp_path)
+    for outputs in ([genes], [tmp_path], ["-"], [tmp_path / "x", "--per-token", tmp_path / "x"]):
+        with pytest.raises(UserError, match="given twice|is not a file"):
+            score_tool.main([*map(str, (folder / "BASE", genes, "--output", *outputs))])
+    (tmp_path / "link").symlink_to("real")
+    score_tool.main([str(folder / "BASE"), genes, "--output", str(tmp_path / "link")])
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "real").read_text().startswith("index")
 
 
 def test_generate_continues_the_prompt(folder, capsys):
@@ -194,10 +208,13 @@ def test_a_lora_checkpoint_is_small_resumes_and_reads_as_the_merged_model(folder
     with pytest.raises(UserError, match="--lora-alpha"):
         go(settings | {"experiment_dir": tmp_path / "old" / "b", "max_steps": 5, "lora_alpha": 6})
 
+    base = MODEL | {"data_path": folder / "genome.fa", "experiment_dir": tmp_path / "old" / "BASE"}
+    before = scored(tmp_path / "old", folder / "genes.fa", checkpoint="a")
+    go(base | {"max_steps": 21, "save_top_k": 0})  # which would prune the adapters' base
     moved = (tmp_path / "old").rename(tmp_path / "new")
     loaded = observe(MODEL | {"data_path": folder / "genome.fa", "ckpt_dir": moved / "a", "lr": 0})["final"]
     torch.testing.assert_close(loaded, merged(final), atol=1e-6, rtol=0)
-    assert scored(moved, folder / "genes.fa", checkpoint="a") != scored(moved, folder / "genes.fa")
+    assert scored(moved, folder / "genes.fa", checkpoint="a") == before != scored(moved, folder / "genes.fa")
 
     shutil.rmtree(moved / "BASE")
     with pytest.raises(UserError, match="adapters for .*BASE.*, which is gone"):
@@ -232,4 +249,4 @@ def test_the_commands_in_the_docs(folder, monkeypatch):
     exported = scored(folder, folder / "genes.fa", checkpoint="tuned.pt")
     for row, want in zip(exported, scored(folder, folder / "genes.fa", checkpoint="tuned"), strict=True):
         assert float(row["log_likelihood"]) == pytest.approx(float(want["log_likelihood"]), rel=1e-5)
-    assert len((folder / "effects.tsv").read_text().splitlines()) == 4
+    assert len((folder / "effects.tsv").read_text().splitlines()) == 5

@@ -110,6 +110,7 @@ def test_srun_environment(nodes, first):
     assert Place.of(env) == Place(32, 8, 11, 3, f"tcp://{first}:15018")
     assert Place.of({"SLURM_NTASKS": "32", "SLURM_PROCID": "0"}) == Place(), "a batch script is not a rank"
     assert Place.of(env | {"RANK": "1", "WORLD_SIZE": "2"}).rendezvous == "env://", "torchrun under srun"
+    assert Place.of(env | {"RANK": "11", "WORLD_SIZE": "32", "LOCAL_RANK": "3"}) == Place(32, 8, 11, 3, "env://")
 
 
 def test_srun_tasks_are_ranks(tmp_path, job):
@@ -149,3 +150,16 @@ def test_a_token_outside_the_vocabulary_stops_the_run(tmp_path, layout):
     result = run_script("train.py", *as_flags(LLAMA | layout | {"data_path": data, "experiment_dir": tmp_path}))
     assert result.returncode == 2 and result.stderr.count("\n") == 1, result.stderr
     assert "id 257" in result.stderr and "vocabulary of 257" in result.stderr
+
+
+SLOW = """
+import json, sys, time, train
+train.learning_rate = lambda *_: time.sleep(1) or 0.0
+train.main(json.loads(sys.argv[1]))
+"""
+
+
+def test_a_run_may_last_longer_than_the_timeout(tmp_path):
+    settings = LLAMA | {"mock_data": True, "experiment_dir": str(tmp_path), "max_steps": 14}
+    codes, errors = finish(srun(2, "-c", SLOW, json.dumps(settings | {"distributed_timeout_minutes": 0.2})))
+    assert codes == [0, 0], errors

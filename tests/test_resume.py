@@ -35,6 +35,7 @@ from test_checkpoint_format import read_as_documented, steps
 import run.stop
 import train
 from ckpt.directory import find
+from ckpt.write import RankFile
 from data.corpus import Samples
 from errors import UserError
 
@@ -145,10 +146,10 @@ def trained(tmp_path_factory, data):
     ],
 )
 def test_a_resume_that_disagrees_is_refused(trained, data, change, message):
-    before = {path: path.read_bytes() for path in trained.rglob("*.*") if path.is_file()}
+    before = {path: path.read_bytes() for path in trained.rglob("[!.]*.*") if path.is_file()}
     with pytest.raises(UserError, match=message):
         go(LLAMA | data | {"experiment_dir": trained, "rotary_base": 500, "max_steps": 3} | change)
-    assert before == {path: path.read_bytes() for path in trained.rglob("*.*") if path.is_file()}
+    assert before == {path: path.read_bytes() for path in trained.rglob("[!.]*.*") if path.is_file()}
 
 
 @pytest.mark.parametrize("file", ["index.json", "rank-00000.safetensors"])
@@ -350,3 +351,56 @@ def test_a_version_1_checkpoint_resumes(tmp_path):
     )
     want = json.loads((fixture / "continued.json").read_text())
     assert [record["loss"] for record in curve(tmp_path / "run")] == pytest.approx(want, rel=1e-5)
+
+
+def test_the_update_waits_for_a_slow_copy(tmp_path, data, monkeypatch):
+    settings = LLAMA | data | {"save_interval": 1, "save_top_k": -1}
+    go(settings | {"experiment_dir": tmp_path / "a", "exit_after_step": 1})
+    monkeypatch.setattr(RankFile, "copy", lambda *a, real=RankFile.copy: (time.sleep(0.5), real(*a)))
+    go(settings | {"experiment_dir": tmp_path / "b"})
+    first = (read_as_documented(tmp_path / name / "checkpoints" / "step-00000001") for name in "ab")
+    torch.testing.assert_close(*first, rtol=0, atol=0)
+
+
+def test_a_derived_global_batch_survives_another_layout(tmp_path, data):
+    settings = LLAMA | data | {"global_batch_size": None, "micro": 2}
+    on_ranks(
+        2,
+        go,
+        [
+            settings | {"experiment_dir": tmp_path / "a"},
+            settings | {"experiment_dir": tmp_path / "b", "exit_after_step": 1},
+        ],
+    )
+    with pytest.raises(UserError, match="makes a global batch of 2, but .* had 4"):
+        go(settings | {"experiment_dir": tmp_path / "b", "grad_acc_batches": 1})
+    go(settings | {"experiment_dir": tmp_path / "b"})
+    assert curve(tmp_path / "b")[1] == pytest.approx(curve(tmp_path / "a")[1], rel=1e-5)
+
+
+def test_what_pruning_spares(tmp_path, data):
+    settings = LLAMA | data | {"experiment_dir": tmp_path, "max_steps": 11, "save_interval": 2, "val_check_interval": 5}
+    go(settings | {"exit_after_step": 8})
+    assert steps(tmp_path / "checkpoints") == [6, 8], "the first save after a validation is ranked by it"
+    with pytest.raises(UserError, match="has got further than --resume-from-path"):
+        go(settings | {"resume_from_path": tmp_path / "checkpoints" / "step-00000006"})
+    go(settings | {"ckpt_save_optimizer": False, "save_top_k": 0})
+    assert steps(tmp_path / "checkpoints") == [8, 11], "the newest that can resume"
+
+
+def test_a_users_own_config_is_left_alone(tmp_path, data):
+    (tmp_path / "config.yaml").write_text("lr: 0.01  # mine")
+    go(LLAMA | data | {"config": tmp_path / "config.yaml", "experiment_dir": tmp_path})
+    assert (tmp_path / "config.yaml").read_text() == "lr: 0.01  # mine"
+    assert "lr: 0.01" in (tmp_path / "config.resolved.yaml").read_text()
+
+
+def test_nodes_with_separate_disks_are_refused_even_after_earlier_runs(tmp_path, data):
+    for rank in "01":
+        (tmp_path / rank / "run").mkdir(parents=True)
+        (tmp_path / rank / "run" / ".lock").write_text("left by an earlier run")
+    script = (
+        f"import os, sys, train; os.chdir('{tmp_path}/' + os.environ['SLURM_PROCID']); train.command_line(sys.argv[1:])"
+    )
+    codes, errors = finish(srun(2, "-c", script, *as_flags(LLAMA | data | {"experiment_dir": "run"})))
+    assert codes == [2, 2] and "rank 1 does not see --experiment-dir" in errors

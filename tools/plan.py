@@ -56,7 +56,7 @@ def main(argv: list[str]) -> None:
     print("Layouts that do, the least wasteful first:" if fitting else "Nor does any usual one: use more GPUs.")
     for other in fitting[:8]:
         sent = max(sum(other.traffic(stage).values()) for stage in range(other.pp))
-        print(f"  {describe(other):72}{peak(other) / GIB:6.1f} GiB{bubble(other):5.0%} idle{sent / GIB:8.1f} GiB sent")
+        print(f"  {describe(other):84}{peak(other) / GIB:6.1f} GiB{bubble(other):5.0%} idle{sent / GIB:8.1f} GiB sent")
 
 
 def costs_of(given: Settings) -> Costs:
@@ -67,6 +67,7 @@ def costs_of(given: Settings) -> Costs:
 def describe(costs: Costs) -> str:
     s = costs.s
     text = f"TP {costs.tp} x CP {costs.cp} x DP {costs.shards * costs.replicas // costs.cp} x PP {costs.pp}"
+    text += f", micro-batch {s.micro_batch}"
     text += f", sharding {s.sharding}" * (costs.shards * costs.replicas > 1)
     return text + f", recompute every {s.recompute_every}" * bool(s.recompute_every) + " nested" * s.nested_recompute
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 from tqdm import tqdm
 
@@ -47,18 +47,23 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     add("--window", type=int, help="bases around a variant (default: the model's sequence length)")
     args, flags = parser.parse_known_args(argv)
     require(not (args.variants and (args.per_token or args.embeddings)), "--variants writes only --output")
-    require(args.window is None or args.window > 1, f"--window is {args.window}, but must be 2 or more")
+    require(args.window is None or args.window > 2, f"--window is {args.window}, but must be 3 or more")
+    taken = [Path(args.checkpoint), args.variants, *(x for source in parse_data_path(args.input) for x in source.paths)]
+    taken += [Path(f"{word}{suffix}") for word in args.input for suffix in (".bin", ".idx")]
+    for path in filter(None, (args.output, args.per_token, args.embeddings)):
+        require(str(path) != "-" and (path.is_file() or not path.exists()), f"{path} is not a file; name one to write")
+        require(path.resolve() not in [x.resolve() for x in taken if x], f"{path} is given twice; name another output")
+        taken.append(path)
     return args, flags
 
 
 def main(argv: list[str]) -> None:
     args, flags = parse(argv)
-    parse_data_path(args.input)
     with open_model(args.checkpoint, flags) as loaded, ExitStack() as stack:
         layers, writes = len(loaded.s.pattern), loaded.grid.world.rank == 0
         require(-layers <= args.layer < layers, f"--layer is {args.layer}, but the model has layers 0 to {layers - 1}")
         paths = {name: getattr(args, name) for name in ("output", "per_token", "embeddings") if getattr(args, name)}
-        drafts = {name: stack.enter_context(drafted(path)) for name, path in paths.items() if writes}
+        drafts = {name: stack.enter_context(drafted(path.resolve())) for name, path in paths.items() if writes}
         tensors: dict[str, dict[str, Tensor]] = {name: {} for name in paths if name != "output"}
         rows = variant_rows(loaded, args) if args.variants else record_rows(loaded, args, tensors)
         table = list(tqdm(rows, unit=" rows", disable=None if writes else True))
@@ -66,7 +71,7 @@ def main(argv: list[str]) -> None:
             with drafts["output"].open("w", newline="", encoding="utf-8") as file:
                 csv.writer(file, "excel-tab", lineterminator="\n").writerows(map(cell, row) for row in table)
             for name, by_record in tensors.items():
-                save_file(by_record, drafts[name])
+                drafts[name].write_bytes(save(by_record))
 
 
 def record_rows(loaded: Loaded, args: argparse.Namespace, tensors: dict[str, dict[str, Tensor]]) -> Iterator[tuple]:
@@ -88,8 +93,10 @@ def variant_rows(loaded: Loaded, args: argparse.Namespace) -> Iterator[tuple]:
     genome = ((name, ids.astype(np.uint8).tobytes()) for name, ids in tokenized(loaded, args, need_dna=True))
     stretches = (np.frombuffer(x, np.uint8) for x in alleles_in_context(variants, genome, flank, args.variants))
     scores = (total for total, *_ in totals(loaded, stretches, args.both_strands, None))
-    for v, ref, alt in zip(variants, scores, scores):
-        yield v.chrom, v.pos, v.id, v.ref, v.alt, ref, alt, alt - ref
+    for v in variants:
+        if v.spelled_out:
+            ref, alt = next(scores), next(scores)
+        yield v.chrom, v.pos, v.id, v.ref, v.alt, *((ref, alt, alt - ref) if v.spelled_out else ("", "", ""))
 
 
 def totals(
