@@ -31,11 +31,11 @@ def fused(function: Callable[..., Result]) -> Callable[..., Result]:
 
 @contextmanager
 def compilation(enabled: bool) -> Iterator[None]:
-    """Surrounds a run on a GPU. Earlier runs' graphs are dropped, or they would use up the compiler's allowance."""
+    """Surrounds a run on a GPU. Each shape of a stretch is a graph, and past an allowance the compiler gives up."""
     torch.compiler.reset()
     with (
         torch.compiler.set_stance("default" if enabled else "force_eager"),
-        torch.compiler.config.patch(recompile_limit=64),
+        torch.compiler.config.patch(recompile_limit=64),  # type: ignore[attr-defined]
     ):
         yield
 

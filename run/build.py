@@ -20,6 +20,7 @@ from precision.scaler import LossScaler
 from run.resolve import chunk_sizes
 from run.settings import Settings
 
+PROMPTS = ("    def ", "        if ", "    raise ", "    return ")
 LARGEST_SAMPLED_MODEL = 20e6  # parameters: the closing sample is drawn on one CPU
 
 
@@ -107,7 +108,9 @@ def show_sample(s: Settings, store: DataParallel, tokenizer: Tokenizer) -> None:
         s = replace(s, precision="fp32", freeze=["*"])
         model = make_model(s, Grid())
         hold(model, s, Grid()).fill(lambda name, _: weights[name])
-        prompt, choices = tokenizer.encode("    def "), min(s.vocabulary, tokenizer.vocab_size)
-        tokens = islice(generate(model, prompt, context=s.seq_length, choices=choices, temperature=0.6), 300)
-        text = "".join(c for c in tokenizer.decode([*prompt, *tokens]) if c.isprintable() or c == "\n")
-        print(f"\nA sample of what it has learned:\n\n{text}", flush=True)
+        print("\nA sample of what it has learned:\n")
+        choices = min(s.vocabulary, tokenizer.vocab_size)
+        for prompt in map(tokenizer.encode, PROMPTS):
+            tokens = islice(generate(model, prompt, context=s.seq_length, choices=choices, temperature=0.5), 54)
+            text = "".join(c for c in tokenizer.decode([*prompt, *tokens]) if c.isprintable() or c == "\n")
+            print(text.rstrip(), flush=True)

@@ -15,7 +15,7 @@ from precision.settings import OptimizerSettings, PrecisionSettings
 @dataclass(kw_only=True)
 class RunSettings:
     experiment_dir: Annotated[str | None, "where the run writes (unset: under runs/, named by its settings)"] = None
-    max_steps: Annotated[int, "optimizer steps"] = 500
+    max_steps: Annotated[int, "optimizer steps"] = 400
     global_batch_size: Annotated[
         int | None, "samples per step (unset: micro-batch size x DP x accumulation if one is given, else 24)"
     ] = None

@@ -16,6 +16,15 @@ MEASURED = {
     "--model-size gpt-124m": 24.9,
     "--model-size llama-1b": 47.1,
     "--model-size llama-1b --fp8 --fp8-wgrad": 46.4,
+    "--model-size llama-8b-8l": 57.8,
+    "--model-size test": 34.1,
+    "--model-size 1b-65k": 35.4,
+    "--model-size 1b-262k": 55.8,
+    "--model-size 1b-lora": 16.2,
+    "--model-size 7b-lora": 19.0,
+    "--model-size 7b --devices 8": 51.2,
+    "--model-size 40b --devices 8 --num-nodes 8": 31.0,
+    "--model-size 7b-262k --devices 8 --num-nodes 8": 36.1,
 }
 
 
