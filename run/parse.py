@@ -45,7 +45,8 @@ def load(given: Mapping[str, Any]) -> Settings:
         stated = source.settings | (source.job().settings if settings.resume_from_path else {})
         _require_known(source, settings, {*stated, *(name for _, layer in [*presets, *own] for name in layer)})
         settings = _merge([*presets, (f"{source.path}: ", stated), *own])
-        if not {"seq_len_interpolation_factor", "rope_scaling_factor"} & {*from_file, *flags}:
+        knows_length = presets or "seq_length" in stated
+        if knows_length and not {"seq_len_interpolation_factor", "rope_scaling_factor"} & {*from_file, *flags}:
             _require_same_context(source, _merge([*presets, ("", stated)]), settings)
     nemo.settle(settings, [name for name, value in idle.items() if name in nemo.CHOICES or convert(value, bool, name)])
     if settings.wandb_project and not settings.model_name:

@@ -1,6 +1,7 @@
 """train.py as users start it, and how it ends when something goes wrong."""
 
 import json
+import re
 import signal
 
 import pytest
@@ -54,7 +55,7 @@ def test_the_default_run_learns_and_shows_a_sample(tmp_path, monkeypatch, capsys
     assert yaml.safe_load((folder / "config.yaml").read_text()).keys() == HINTS.keys()
     lines = [line for line in printed.splitlines() if " | loss" in line]
     assert len(lines) == 40 and len({line.index("left") for line in lines}) == 1
-    assert len(printed.split("has learned:\n\n    def ")[1]) > 100
+    assert re.search(r"has learned:\n\n    def.*\n        if.*\n    raise.*\n    return", printed, re.DOTALL)
 
 
 def test_main_can_be_called_again_and_again(tmp_path):
