@@ -1,8 +1,9 @@
 """How a program ends badly. A user's mistake ends in one message and status 2; only a bug shows a traceback."""
 
+import argparse
 import sys
 import traceback
-from typing import NoReturn
+from typing import Any, NoReturn
 
 
 class UserError(Exception):
@@ -27,3 +28,14 @@ def end(error: BaseException) -> NoReturn:
     status, text = describe(error)
     print(text, end="", file=sys.stderr)
     sys.exit(status)
+
+
+class Parser(argparse.ArgumentParser):
+    """A command line whose mistakes are `UserError`s like any other, and whose description is shown as written."""
+
+    def __init__(self, prog: str | None, description: str | None, **options: Any) -> None:
+        options.setdefault("formatter_class", argparse.RawDescriptionHelpFormatter)
+        super().__init__(prog, description=description, allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}; see {self.prog} --help")

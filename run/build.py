@@ -17,7 +17,7 @@ from parallel.shard import shard_of
 from precision.fp8 import Fp8, Fp8Matmuls
 from precision.policy import Policy
 from precision.scaler import LossScaler
-from run.resolve import chunk_sizes
+from run.layout import chunk_sizes
 from run.settings import Settings
 
 PROMPTS = ("    def ", "        if ", "    raise ", "    return ")

@@ -15,7 +15,7 @@ from parallel.schedule import order
 from parallel.shard import shard_of
 from precision.policy import Policy
 from run.build import make_model
-from run.resolve import chunk_sizes
+from run.layout import chunk_sizes
 from run.settings import Settings
 
 

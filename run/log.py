@@ -24,8 +24,8 @@ from parallel.grid import Grid
 from parallel.shard import shard_of
 from run.build import count_parameters, make_model
 from run.launch import Place
+from run.layout import chunk_sizes
 from run.metrics import read_metrics
-from run.resolve import chunk_sizes
 from run.settings import Settings
 from run.trackers import TensorBoard, WeightsAndBiases
 

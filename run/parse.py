@@ -13,13 +13,13 @@ import typing
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 import yaml
 
 from ckpt import directory
 from ckpt.foreign.source import Source, open_source
-from errors import UserError, require
+from errors import Parser, UserError, require
 from run import nemo
 from run.nemo import flag
 from run.settings import GROUPS, Settings
@@ -126,12 +126,12 @@ class _TextLoader(yaml.BaseLoader):
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
         with path.expanduser().open("rb") as file:
-            values = yaml.load(file, _TextLoader) or {}
+            values = yaml.load(file, _TextLoader)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    require(isinstance(values, dict), f"{path} must hold lines of the form `name: value`")
+    require(isinstance(values, dict), f"{path} is empty, or does not hold lines of the form `name: value`")
     return values
 
 
@@ -183,11 +183,6 @@ def convert(value: Any, hint: Any, name: str) -> Any:
     return kind(number)
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}; see --help")
-
-
 class _Help(argparse.RawDescriptionHelpFormatter):
     def __init__(self, prog: str) -> None:
         super().__init__(prog, max_help_position=38, width=min(120, shutil.get_terminal_size((120, 0)).columns))
@@ -201,7 +196,7 @@ class _Help(argparse.RawDescriptionHelpFormatter):
 def read_flags(argv: list[str]) -> dict[str, Any]:
     """The settings that the command line names, still as text."""
     usage = "%(prog)s [--model-size NAME] [--config FILE] [--SETTING VALUE ...]"
-    parser = _Parser(usage=usage, description=DESCRIPTION, formatter_class=_Help, allow_abbrev=False)
+    parser = Parser(None, DESCRIPTION, usage=usage, formatter_class=_Help)
     parser.argument_default = argparse.SUPPRESS
     parser.add_argument("--model-size", metavar="NAME", help="a preset of configs/: " + ", ".join(_presets()))
     parser.add_argument("--config", metavar="FILE", help="a YAML file of settings, such as `hidden_size: 768`")

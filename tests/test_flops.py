@@ -12,9 +12,10 @@ from torch.utils.flop_counter import FlopCounterMode
 import train
 from model import flops
 from parallel.grid import Grid
+from run.layout import flops_per_token
 from run.log import Log, training_flops
 from run.parse import load
-from run.resolve import flops_per_token, resolve
+from run.resolve import resolve
 
 NEMO = json.loads((GOLDEN / "flops" / "flops.json").read_text())
 MODELS = {case["model_name"]: case for case in NEMO["models"]}

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import LLAMA, ROOT, as_flags, read_metrics, run_script
+from harness import EVO2, LLAMA, ROOT, as_flags, read_metrics, run_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAYERS = ["parallel", "precision", "model", "ckpt", "run", "tools"]  # each may import those before it
@@ -52,3 +52,17 @@ def test_installed_under_one_name_and_runs_beside_a_users_own_modules(tmp_path):
     assert read_metrics(home / "torchrun")[1]["loss"] == pytest.approx(
         read_metrics(home / "alone")[1]["loss"], rel=1e-5
     )
+
+
+CORE_ONLY = """
+import sys
+sys.modules.update(dict.fromkeys(["triton", "transformer_engine", "tokenizers", "tensorboard", "wandb", "matplotlib"]))
+import train
+train.command_line(sys.argv[1:])
+assert "torch._inductor.compile_fx" not in sys.modules
+"""
+
+
+def test_a_cpu_trains_evo2_with_no_extra_and_no_compiler(tmp_path):
+    result = run_script("-c", CORE_ONLY, *as_flags(EVO2 | {"experiment_dir": tmp_path}))
+    assert (result.returncode, result.stderr) == (0, "") and len(read_metrics(tmp_path)) == 2

@@ -6,9 +6,10 @@ import yaml
 from harness import ROOT
 
 from errors import UserError
+from run.layout import chunk_sizes
 from run.nccl import nccl_options
 from run.parse import HINTS, load, read_flags
-from run.resolve import chunk_sizes, resolve
+from run.resolve import resolve
 
 
 def settings(command, world_size=1):
@@ -44,6 +45,7 @@ def test_files_and_flags_give_the_same(tmp_path, text):
         ("model:\n  hidden_size: 8", "model is not a setting"),
         ("lr: [1, 2]", "lr takes a single value"),
         ("- lr", "name: value"),
+        ("", "is empty"),
         ("lr: 1\n\twd: 2", "not valid YAML.*line 2"),
     ],
 )

@@ -8,7 +8,6 @@ SOURCE is anything that --ckpt-dir reads. Where it does not describe its model, 
 flags. DEST appears only when it is whole. Memory holds a few tensors at a time.
 """
 
-import argparse
 import os
 import tempfile
 from dataclasses import asdict, fields, replace
@@ -23,14 +22,13 @@ from ckpt.foreign.table import apply
 from ckpt.index import Slice, write_index
 from ckpt.write import RankFile
 from data.cache import flush_files
-from errors import UserError, require
+from errors import Parser, UserError, require
 from model.settings import ModelSettings
 from run.fit import check_fit
 from run.parse import load, read_flags
 from run.resolve import choose_tokenizer, resolve
 from run.settings import Settings
 from run.state import Progress
-from tools.prepare import Parser
 
 FILE_SIZE = 2**26  # bytes of tensors that are gathered for one file of a Plait checkpoint
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -38,8 +36,8 @@ NEVER_ROUNDED = ("mixer.p", "mixer.gamma", "mixer.residues")  # a long filter ma
 
 
 def main(argv: list[str]) -> None:
-    parser = Parser("plait convert", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.allow_abbrev, add = False, parser.add_argument
+    parser = Parser("plait convert", __doc__)
+    add = parser.add_argument
     add("source", type=Path, metavar="SOURCE")
     add("dest", type=Path, metavar="DEST", help="a new folder; for Vortex a new file, .pt or .safetensors")
     add("--to", choices=("plait", "hf", "vortex"), default="plait", help="(default: plait)")

@@ -6,19 +6,16 @@ Other flags are those of train.py that describe the model, such as --precision a
 ranks share the model by tensor parallelism.
 """
 
-import argparse
 from itertools import islice, takewhile
 
-from errors import require
+from errors import Parser, require
 from model.sampling import generate
 from run.inference import open_model
 
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        "plait generate", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.allow_abbrev, add = False, parser.add_argument
+    parser = Parser("plait generate", __doc__)
+    add = parser.add_argument
     add("checkpoint", help="anything that --ckpt-dir reads")
     add("--prompt", required=True, metavar="TEXT")
     add(

@@ -5,14 +5,13 @@ Takes the flags of train.py; --devices and --num-nodes give the number of GPUs.
     plait plan --config configs/evo2-7b.yaml --devices 8 --num-nodes 2 --tensor-parallel-size 2
 """
 
-import argparse
 import math
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
 from data.tokenizer import load_tokenizer
-from errors import UserError
+from errors import Parser, UserError
 from parallel.schedule import simulate
 from run.build import count_parameters, whole_shapes
 from run.costs import Costs
@@ -27,8 +26,7 @@ HEADROOM = 0.9  # of a card; the rest goes to CUDA, NCCL and the allocator's gap
 
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser("plait plan", description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.allow_abbrev = False
+    parser = Parser("plait plan", __doc__)
     parser.add_argument("--gpu-memory", metavar="GIB", default="80", help="of one card (default: 80)")
     args, flags = parser.parse_known_args(argv)
     card, given = convert(args.gpu_memory, float, "--gpu-memory") * GIB, load(read_flags(flags))

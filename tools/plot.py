@@ -5,14 +5,13 @@
 A run that is still training can be drawn too.
 """
 
-import argparse
 import math
 import os
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from errors import UserError, require
+from errors import Parser, UserError, require
 from run.metrics import read_metrics
 
 PANELS = {
@@ -24,7 +23,7 @@ PANELS = {
 
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser("plait plot", description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = Parser("plait plot", __doc__)
     parser.add_argument("runs", nargs="+", metavar="RUN", help="an experiment directory, or a metrics.jsonl")
     parser.add_argument(
         "--output", default="curves.png", metavar="FILE", help=".png, .svg or .pdf (default: curves.png)"

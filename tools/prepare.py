@@ -11,7 +11,6 @@ import os
 import random
 import tempfile
 from pathlib import Path
-from typing import NoReturn
 
 import numpy as np
 import yaml
@@ -24,7 +23,7 @@ from data.records import file_format
 from data.settings import DataSettings
 from data.sources import SPLITS, parse_split, require_file
 from data.tokenizer import Tokenizer, load_tokenizer
-from errors import UserError, require
+from errors import Parser, UserError, require
 
 FASTA_OPTIONS = (
     "random_reverse_complement",
@@ -37,13 +36,8 @@ FASTA_OPTIONS = (
 )
 
 
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}; see {self.prog} --help")
-
-
 def parse_options(argv: list[str]) -> argparse.Namespace:
-    parser = Parser("plait prepare", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = Parser("plait prepare", __doc__)
     add = parser.add_argument
     add("inputs", nargs="+", metavar="INPUT", help="FASTA, text or JSONL files; may be .gz, .bz2 or .xz")
     add("--output", required=True, metavar="PREFIX", help="writes PREFIX.bin and PREFIX.idx")

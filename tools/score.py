@@ -27,14 +27,14 @@ from data.indexed import read_pair
 from data.records import file_format, read_records
 from data.sources import parse_data_path
 from data.variants import alleles_in_context, read_vcf
-from errors import UserError, require
+from errors import Parser, UserError, require
 from run.inference import Loaded, open_model
 from run.scoring import score
 
 
 def parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    parser = argparse.ArgumentParser("plait score", description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.allow_abbrev, add = False, parser.add_argument
+    parser = Parser("plait score", __doc__)
+    add = parser.add_argument
     add("checkpoint", help="anything that --ckpt-dir reads")
     add("input", nargs="+", help="FASTA, text or JSONL files, or .bin/.idx prefixes")
     add("--output", type=Path, required=True, metavar="FILE.tsv", help="a row per record, or per variant")
