@@ -63,7 +63,7 @@ class Decoder(nn.Module):
         triton: bool = False,
     ) -> None:
         super().__init__()
-        self.tp = tp = TensorParallel(grid.tp, sequence_parallel and grid.tp.size > 1)
+        tp = TensorParallel(grid.tp, sequence_parallel and grid.tp.size > 1)
         self.width, self.residual = settings.hidden_size, policy.residual
         dtype = policy.compute
         first, last = grid.pp.rank == 0, grid.pp.rank == grid.pp.size - 1

@@ -63,8 +63,8 @@ class DataParallel:
                 dtype=dtype if matrix else torch.promote_types(dtype, torch.float32),
                 device=grid.device,
                 master_device=torch.device("cpu") if settings.optimizer_cpu_offload else grid.device,
-                transient_grads=may_go and settings.sharding in ("grad", "full", "hybrid"),
-                transient_weights=may_go and settings.sharding in ("full", "hybrid"),
+                transient_grads=may_go and settings.shards_grads,
+                transient_weights=may_go and settings.shards_weights,
             )
             self.buckets.append(bucket)
             self.of_block[block].append(bucket)

@@ -71,7 +71,7 @@ def make_grid(settings: LayoutSettings, device: torch.device, nccl_options: dict
         return mine
 
     same_weights = torch.tensor(along("dp", "cp"))  # [tp*pp, dp*cp]
-    width = {"none": 1, "hybrid": settings.hybrid_shard_size}.get(settings.sharding) or same_weights.size(1)
+    width = settings.shard_count(same_weights.size(1))
     rectangles = same_weights.unflatten(1, (-1, width))  # [tp*pp, replicas, shards]
     shards = create("intra_dp_cp" if settings.sharding == "hybrid" else "dp_cp", rectangles.flatten(0, 1).tolist())
     replicas = create("dp_cp", rectangles.mT.flatten(0, 1).tolist())

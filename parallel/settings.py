@@ -45,6 +45,18 @@ class LayoutSettings:
     nccl_communicator_config_path: Annotated[str | None, "a YAML file of NCCL options per group"] = None
     use_sharp: Annotated[bool, "reserve the switches' in-network reduction for the gradients"] = False
 
+    def shard_count(self, same_weights: int) -> int:
+        """Of so many ranks that hold the same weights, how many divide one copy of the optimizer."""
+        return {"none": 1, "hybrid": self.hybrid_shard_size}.get(self.sharding) or same_weights
+
+    @property
+    def shards_grads(self) -> bool:
+        return self.sharding == "grad" or self.shards_weights
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.sharding in ("full", "hybrid")
+
     @property
     def recompute_every(self) -> int:
         """Layers per recomputed segment; 0 when whole layers are not recomputed."""

@@ -29,7 +29,7 @@ def build(s: Settings, grid: Grid) -> tuple[DataParallel, Pipeline, Fp8 | None]:
     require(count_parameters(s), f"--freeze {' '.join(s.freeze or [])} leaves nothing to train")
     fp8 = None
     if s.fp8:
-        keep_weights = s.sharding not in ("full", "hybrid") or grid.shards.size == 1
+        keep_weights = not s.shards_weights or grid.shards.size == 1
         fp8 = Fp8(4 * len(s.pattern), grid.device, s.fp8_recipe == "delayed", s.fp8_wgrad, keep_weights)
     model = make_model(s, grid, fp8)
     store = hold(model, s, grid)

@@ -37,10 +37,10 @@ class Costs:
         self.microbatches = s.batch * s.model_parallel_size // (world_size * s.micro_batch)
         self.kinds = "FBW" if s.pipeline_schedule == "zero-bubble" else "FB"
         alike = world_size // (self.tp * self.pp)
-        self.shards = {"none": 1, "hybrid": s.hybrid_shard_size}.get(s.sharding) or alike
+        self.shards = s.shard_count(alike)
         self.replicas = alike // self.shards
-        self.transient_grads = self.shards > 1 and s.sharding in ("grad", "full", "hybrid")
-        self.transient_weights = self.shards > 1 and s.sharding in ("full", "hybrid")
+        self.transient_grads = self.shards > 1 and s.shards_grads
+        self.transient_weights = self.shards > 1 and s.shards_weights
         self.layers = [range(a, b) for a, b in pairwise([0, *accumulate(chunk_sizes(s))])]  # of each chunk
 
         self.value, self.wide = policy.compute.itemsize, max(4, policy.compute.itemsize)

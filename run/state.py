@@ -4,16 +4,13 @@ There is no generator and no loader to save: dropout and data order are function
 """
 
 import math
-from collections.abc import Callable, Container
+from collections.abc import Container
 from dataclasses import asdict, dataclass, field
 from typing import Any
-
-from torch import Tensor
 
 from ckpt.foreign.source import MEAN, SQUARE, WEIGHTS, Source
 from ckpt.index import Slice
 from ckpt.read import Checkpoint
-from parallel.bucket import Bucket
 from parallel.data import DataParallel
 from precision.adamw import AdamW
 from precision.fp8 import Fp8
@@ -59,12 +56,12 @@ class State:
         """This rank's views of the state. With `once`, no other rank has the same."""
         slices = []
         for bucket in self.store.buckets:
-            flats: dict[str, Callable[[Bucket], Tensor]] = {WEIGHTS: lambda bucket: bucket.master}
+            flats = {WEIGHTS: bucket.master}
             if moments and bucket.trainable:
-                flats |= {MEAN: self.optimizer.mean.__getitem__, SQUARE: self.optimizer.square.__getitem__}
+                flats |= {MEAN: self.optimizer.mean[bucket], SQUARE: self.optimizer.square[bucket]}
             for piece in bucket.pieces(once):
                 for prefix, flat in flats.items():
-                    slices.append(Slice(prefix + piece.name, piece.shard.shape, piece.box, piece.view(flat(bucket))))
+                    slices.append(Slice(prefix + piece.name, piece.shard.shape, piece.box, piece.view(flat)))
         if self.fp8 and not (once and self.store.grid.world.rank):
             slices += [Slice.whole(FP8 + name, tensor) for name, tensor in self.fp8.state().items()]
         return slices
