@@ -13,7 +13,7 @@ from parallel.collectives import Group, Pair
 from parallel.pipeline import Deferred
 from parallel.shard import Shard, normal
 from parallel.tensor import TensorParallel
-from precision.fused import widen
+from precision.policy import widen
 
 ROW_MULTIPLE = 64  # rows per rank are padded to this for the matmul's sake; no token or softmax sees the padding
 

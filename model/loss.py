@@ -17,8 +17,9 @@ from model.norm import Norm
 from model.settings import ModelSettings
 from parallel.shard import Shard, constant
 from parallel.tensor import TensorParallel
-from precision.fused import fused, widen
+from precision.fused import fused
 from precision.matmul import accumulate, matmul
+from precision.policy import widen
 
 LOGITS_AT_ONCE = {"cuda": 2**29, "cpu": 2**24}
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from model.settings import ModelSettings
 from parallel.shard import Shard, constant
 from parallel.tensor import TensorParallel
-from precision.fused import fused, widen
+from precision.fused import fused
+from precision.policy import widen
 
 
 class Norm(nn.Module):

@@ -38,8 +38,3 @@ def compilation(enabled: bool) -> Iterator[None]:
         torch.compiler.config.patch(recompile_limit=64),  # type: ignore[attr-defined]
     ):
         yield
-
-
-def widen(x: torch.Tensor) -> torch.Tensor:
-    """At least fp32."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))

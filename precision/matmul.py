@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision.fused import widen
+from precision.policy import widen
 
 
 class Matmuls:

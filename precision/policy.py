@@ -28,3 +28,8 @@ class Policy:
         compute = DTYPES[settings.precision or "fp32"]
         residual = torch.promote_types(compute, torch.float32) if settings.fp32_residual_connection else compute
         return Policy(compute, residual, None if settings.grad_reduce_in_fp32 else torch.bfloat16)
+
+
+def widen(x: torch.Tensor) -> torch.Tensor:
+    """At least fp32."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from parallel.collectives import Group
-from precision.fused import widen
 from precision.matmul import Matmuls, matmul
+from precision.policy import widen
 
 E4M3 = torch.float8_e4m3fn
 TOP = torch.finfo(E4M3).max

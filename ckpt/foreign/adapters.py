@@ -8,7 +8,7 @@ from typing import Any
 from ckpt.foreign.files import Tensors
 from ckpt.foreign.table import apply
 from errors import UserError, require
-from precision.fused import widen
+from precision.policy import widen
 
 
 def point_to(base: Path, weights: Tensors, names: set[str], checkpoint: Path) -> dict[str, Any]:
