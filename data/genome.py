@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from data import dna
 from data.prepare import Stretch
-from data.sources import read_yaml
+from data.yaml_file import read_yaml
 from errors import UserError, require
 
 COMPLEMENT = bytes.maketrans(b"ACGTURYKMBVDHacgturykmbvdh", b"TGCAAYRMKVBHDtgcaayrmkvbhd")
@@ -24,7 +24,7 @@ class Taxonomy:
     """A YAML mapping from a part of a record's id to its ranks."""
 
     def __init__(self, path: str) -> None:
-        entries = read_yaml(path, "--taxonomy-data")
+        entries = read_yaml(path, spell=str)  # ids keep their letter case
         require(entries and isinstance(entries, dict), f"{path} must map record ids to ranks: NC_0009: {{genus: ...}}")
         self.lineages = [read_lineage(ranks, f"{path}, under {key}") for key, ranks in entries.items()]
         self.places = {key: place for place, key in enumerate(entries)}
@@ -45,7 +45,7 @@ def read_lineage(ranks: object, where: str) -> Lineage:
     for key, name in ranks.items():
         rank = key.lower().replace("class", "clazz")
         require(rank in RANKS, f"{where}: {key} is not a rank; use {', '.join(RANKS)}")
-        require(isinstance(name, str) and "|" not in name, f"{where}: {key} must be one name without '|', not {name}")
+        require("|" not in name, f"{where}: {key} must be a name without '|', not {name}")
         lineage[RANKS.index(rank)] = None if name.strip().lower() in ("", "~", "null") else name.strip()
     require(len(tag(lineage)) <= dna.LONGEST_TAG, f"{where}: the tag has over {dna.LONGEST_TAG} bytes; shorten it")
     return lineage

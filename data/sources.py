@@ -1,16 +1,16 @@
 """Read what users write to name their data: a split string, a list of paths and weights, a blend YAML."""
 
 import math
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import yaml
-
-from errors import UserError, require
+from data.yaml_file import read_yaml
+from errors import require
 
 SPLITS = ("train", "validation", "test")
+HALVES = (".bin", ".idx")
 
 
 @dataclass(frozen=True)
@@ -38,45 +38,43 @@ def parse_data_path(words: list[str]) -> list[Source]:
         sources = [locate(path, number(weight, "--data-path")) for weight, path in zip(words[::2], words[1::2])]
         require(any(source.weight for source in sources), "--data-path: every weight is 0; raise one")
         return [source for source in sources if source.weight]
-    words = [word for word in words if not (word.endswith(".bin") and word[:-3] + "idx" in words)]  # from `PREFIX.*`
-    sources = [locate(word, None) for word in words]
+    twins = {word[:-3] + "bin" for word in words if word.endswith(".idx")}  # `PREFIX.*` names each pair twice
+    sources = [locate(word, None) for word in words if word not in twins]
     raw = tuple(source.paths[0] for source in sources if source.raw)
     return [source for source in sources if not source.raw] + ([Source(raw, True, None)] if raw else [])
 
 
 def locate(word: str, weight: float | None) -> Source:
-    path = Path(word).expanduser()
-    if path.is_file() and path.suffix not in (".bin", ".idx"):
+    path = Path(os.path.expanduser(word))
+    if os.path.isfile(path) and path.suffix not in HALVES:
         return Source((path,), True, weight)
-    if not any(Path(f"{path}{suffix}").exists() for suffix in (".bin", ".idx")):
-        require(not path.is_dir(), f"--data-path: {word} is a folder; name the files in it, as in {path}/*")
-        require(path.exists(), f"--data-path: {word} is neither a file nor the prefix of a .bin/.idx pair")
+    if not any(os.path.exists(f"{path}{half}") for half in HALVES):
+        require(not os.path.isdir(path), f"--data-path: {word} is a folder; name the files in it, as in {path}/*")
+        require(os.path.exists(path), f"--data-path: {word} is neither a file nor the prefix of a .bin/.idx pair")
     return Source((token_prefix(path, "--data-path"),), False, weight)
 
 
 def token_prefix(path: Path, where: str) -> Path:
     """The pair's prefix, which may also be given as the name of either half."""
-    prefix = path.with_suffix("") if path.suffix in (".bin", ".idx") and path.is_file() else path
-    for suffix in (".bin", ".idx"):
-        require_file(f"{prefix}{suffix}", where)
+    prefix = path.with_suffix("") if path.suffix in HALVES and os.path.isfile(path) else path
+    for half in HALVES:
+        require_file(f"{prefix}{half}", where)
     return prefix
 
 
 def read_blend(path: str, folder: str | None) -> list[list[Source]]:
     """The sources of each split, with weights that add up to 1."""
     keys = ["dataset_prefix", "dataset_split", "dataset_weight"]
-    entries = read_yaml(path, "--dataset-config")
+    entries = read_yaml(path)
     require(isinstance(entries, list), f"{path} must be a list of entries with {', '.join(keys)}")
     splits: dict[str, list[tuple[Path, float]]] = {split: [] for split in SPLITS}
     for count, entry in enumerate(entries, 1):
         where = f"{path}, entry {count}"
-        require(
-            isinstance(entry, dict) and sorted(entry) == keys and all(isinstance(v, str) for v in entry.values()),
-            f"{where} must have one value for each of {', '.join(keys)} and nothing else, but is {entry}",
-        )
+        complete = isinstance(entry, dict) and sorted(entry) == keys
+        require(complete, f"{where} must have {', '.join(keys)} and nothing else, but is {entry!s:.300}")
         split = entry["dataset_split"].strip().lower()
         require(split in SPLITS, f"{where}: dataset_split is {split!r}; use train, validation or test")
-        prefix = Path(folder or "").expanduser() / Path(entry["dataset_prefix"]).expanduser()
+        prefix = Path(os.path.expanduser(folder or ""), os.path.expanduser(entry["dataset_prefix"]))
         prefix = token_prefix(prefix, f"{where} (relative prefixes start at --dataset-dir)")
         if weight := number(entry["dataset_weight"], f"{where}, dataset_weight"):
             splits[split].append((prefix, weight))
@@ -88,30 +86,10 @@ def read_blend(path: str, folder: str | None) -> list[list[Source]]:
     return blend
 
 
-class StrictLoader(yaml.BaseLoader):
-    """Leaves every value a string, and refuses a repeated key, which PyYAML would let replace the first."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        mapping = super().construct_mapping(node, deep)
-        seen = set()
-        for key, _ in node.value:
-            if key.value in seen:
-                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats the key {key.value}")
-            seen.add(key.value)
-        return mapping
-
-
-def read_yaml(path: str, flag: str) -> Any:
-    try:
-        return yaml.load(require_file(path, flag).read_bytes(), StrictLoader)
-    except (OSError, RecursionError, yaml.YAMLError) as error:
-        raise UserError(f"{flag}: cannot read {path} as YAML: {' '.join(str(error).split())}") from None
-
-
 def require_file(name: str, where: str) -> Path:
-    path = Path(name).expanduser()
-    require(path.is_file(), f"{where}: there is no file {name}")
-    return path
+    path = os.path.expanduser(name)  # unlike pathlib, os.path raises nothing for an impossible name
+    require(os.path.isfile(path), f"{where}: there is no file {name}")
+    return Path(path)
 
 
 def number(word: str, where: str) -> float:
@@ -119,5 +97,6 @@ def number(word: str, where: str) -> float:
         value = float(word)
     except ValueError:
         value = math.nan
-    require(0 <= value < math.inf, f"{where}: {word!r} is not a number of 0 or more, such as 0.7")
+    require(value >= 0, f"{where}: {word!r} is not a number of 0 or more, such as 0.7")
+    require(value == 0 or 1e-100 <= value <= 1e100, f"{where}: {word} is outside 1e-100 to 1e100; scale it")
     return value

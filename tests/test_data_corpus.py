@@ -173,7 +173,7 @@ def test_fewer_validation_windows_than_ranks_still_fill_every_batch():
 
 
 BLEND = """\
-- dataset_prefix: u8
+- Dataset-Prefix: u8
   dataset_split: train
   dataset_weight: 3e-1
 - {dataset_prefix: u16.bin, dataset_split: Train, dataset_weight: "7E-1"}
@@ -199,9 +199,11 @@ def test_a_blend_yaml_as_people_save_it_gives_megatrons_samples(tmp_path):
         ("dataset_weight: 3", "dataset_wieght: 3", "dataset_wieght"),
         ("Train", "dev", "entry 2: dataset_split is 'dev'"),
         ("i32", "gone", "--dataset-dir.*gone.bin"),
-        ("3e-1\n", "3e-1\n  dataset_prefix: lm\n", "line 4 repeats the key dataset_prefix"),
+        ("3e-1\n", "3e-1\n  dataset_prefix: lm\n", "line 4: dataset_prefix is set twice"),
         ("validation", "test", "no validation split"),
-        ("- {", "{", "blend.yaml as YAML"),
+        ("- {", "{", "blend.yaml is not valid YAML"),
+        ("3e-1", "[3, 1]", "line 3: expected a single value"),
+        ("3e-1", "1e308", "1e308 is outside"),
         (BLEND, "", "must be a list"),
     ],
 )

@@ -212,7 +212,7 @@ def test_bad_input_gets_its_message_and_leaves_earlier_output_as_it_was(name, co
         ("one: {genius: Bacillus}", "", "genius is not a rank"),
         ("one: Bacillus", "", "under one: expected ranks"),
         ("one: {genus: a|b}", "", "without '|'"),
-        ("one: {genus: A}\none: {genus: B}", "", "line 2 repeats the key one"),
+        ("one: {genus: A}\none: {genus: B}", "", "line 2: one is set twice"),
         ("three: {genus: Bacillus}", "", "no key of tax.yaml"),
         ("one: {genus: Bacillus}", "--prompt-spacer-length 9", "--prompt-spacer-length 9"),
     ],
