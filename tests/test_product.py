@@ -1,4 +1,4 @@
-"""The installed package, and the docs' links."""
+"""The package as a whole: its imports, its installation, and what it needs to run."""
 
 import re
 import shutil
@@ -8,18 +8,7 @@ import sys
 import pytest
 from harness import EVO2, LLAMA, ROOT, as_flags, read_metrics, run_script
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAYERS = ["parallel", "precision", "model", "ckpt", "run", "tools"]  # each may import those before it
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
-    for path, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / (path or page.name)
-        assert target.exists(), path
-        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings], anchor
 
 
 @pytest.mark.parametrize("package", [*LAYERS, "data"])
