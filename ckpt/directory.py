@@ -38,13 +38,12 @@ def debris(folder: Path) -> list[Path]:
     return _matching(folder, r"\.(\w+\.partial|removed)")
 
 
-def find(path: Path) -> Path:
+def find(path: Path) -> Path | None:
     """The checkpoint that `path` stands for: itself, or the newest of a run."""
     if (path / INDEX).exists():
         return path
     found = published(path / "checkpoints") or published(path)
-    require(found, f"{path} holds no checkpoint: {path / INDEX} is missing, and so is {path / 'checkpoints'}/step-*")
-    return found[-1]
+    return found[-1] if found else None
 
 
 def newest(folder: Path) -> Path | None:
@@ -82,18 +81,26 @@ def _sync(folder: Path) -> None:
             os.close(descriptor)
 
 
-def prune(folder: Path, keep: int) -> None:
-    """Keep the `keep` with the lowest validation loss, the newest, and the newest that can resume."""
-    indices = {}
-    for path in published(folder):
-        with suppress(UserError):  # touch nothing that is not provably ours
-            indices[path] = read_index(path)
-    losses = {path: index["progress"]["val_loss"] for path, index in indices.items()}
-    best = sorted((path for path in losses if losses[path] is not None), key=losses.__getitem__)[:keep]
-    resumable = [path for path, index in indices.items() if index["settings"]["ckpt_save_optimizer"]]
-    for path in indices.keys() - {*best, published(folder)[-1], *resumable[-1:]}:
-        if not (path.is_symlink() or (path / KEEP).exists()):
-            shutil.rmtree(path.rename(f"{path}.removed"), ignore_errors=True)
+class Pruner:
+    """Keeps the `keep` with the lowest validation loss, the newest, and the newest that can resume."""
+
+    def __init__(self, folder: Path, keep: int) -> None:
+        self.folder, self.keep = folder, keep
+        self.known: dict[Path, tuple[float | None, bool]] = {}  # loss, and whether it resumes: an index is read once
+
+    def prune(self) -> None:
+        paths = published(self.folder)
+        for path in set(paths) - self.known.keys():
+            with suppress(UserError):  # touch nothing that is not provably ours
+                index = read_index(path)
+                self.known[path] = index["progress"].get("val_loss"), index["settings"]["ckpt_save_optimizer"]
+        ours = {path: self.known[path] for path in paths if path in self.known}
+        losses = {path: loss for path, (loss, _) in ours.items() if loss is not None}
+        best = sorted(losses, key=losses.__getitem__)[: self.keep]
+        resumable = [path for path, (_, resumes) in ours.items() if resumes]
+        for path in ours.keys() - {*best, paths[-1], *resumable[-1:]}:
+            if not (path.is_symlink() or (path / KEEP).exists()):
+                shutil.rmtree(path.rename(f"{path}.removed"), ignore_errors=True)
 
 
 @contextmanager

@@ -5,7 +5,6 @@ Every byte is checked before it is used. Cost: the overlapping slices, each read
 
 import json
 import math
-import os
 import threading
 import zlib
 from collections import defaultdict
@@ -18,82 +17,83 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckpt.index import DTYPES, THREADS, Slice, advice, read_index
-from errors import UserError, require
+from ckpt.boxes import MOST_AXES, box_at, overlap, tiles, volume, whole_box, within
+from ckpt.index import DTYPES, INDEX, STORAGE, THREADS, Slice, advice, read_index, reading
+from errors import require
 from parallel.shard import Box
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.index = folder, read_index(folder)
-        self.shapes = {name: tuple(entry["shape"]) for name, entry in self.index["tensors"].items()}
-        for name, about in self.index["files"].items():
-            path = folder / name
-            require(Path(name).name == name, f"the index of {folder} names {name}, which is outside that folder")
-            require(path.is_file(), f"{path} is missing; {advice(folder)}")
-            size = path.stat().st_size
-            require(size == about["size"], f"{path} has {size} bytes, not {about['size']}; {advice(folder)}")
+    def __init__(self, folder: Path, form: dict[str, Any] = STORAGE) -> None:
+        self.folder, self.index = folder, read_index(folder, form)
+        self.files, self.tensors = self.index["files"], self.index["tensors"]
+        for name, about in self.files.items():
+            self._require(Path(name).name == name, f"names {name}, which is outside its folder")
+            with reading(folder / name, advice(folder)):
+                size = (folder / name).stat().st_size
+            self._require(size == about["size"], f"counts {about['size']} bytes in {folder / name}, which has {size}")
+            self._require(about["header_size"] <= size, f"gives {name} a header that is longer than the file")
+        self.shapes = {name: tuple(entry["shape"]) for name, entry in self.tensors.items()}
+        room = sum(about["size"] for about in self.files.values())
+        for name, entry in self.tensors.items():
+            self._require(len(entry["shape"]) <= MOST_AXES, f"gives {name} more than {MOST_AXES} axes")
+            room -= math.prod(entry["shape"]) * DTYPES[entry["dtype"]].itemsize
+            self._require(room >= 0, "describes more values than its files hold")
 
     def read(self, wanted: Iterable[Slice]) -> None:
         """Fill each slice's values."""
+        boxes, header, buffers = cache(self._boxes), cache(self._header), threading.local()
         jobs: dict[tuple[str, int], list[Slice]] = defaultdict(list)  # a stored slice, and who wants some of it
-        for target in wanted:
-            found = 0
-            for number, stored in enumerate(self.index["tensors"][target.name]["slices"]):
-                if count := math.prod(side.stop - side.start for side in overlap(target.box, _box(stored))):
-                    jobs[target.name, number].append(target)
-                    found += count
-            require(found == target.values.numel(), f"{self.folder} does not hold each value of {target.name} once")
-
-        buffers, header = threading.local(), cache(self._header)
 
         def load(name: str, number: int) -> None:
-            entry = self.index["tensors"][name]
+            entry, box = self.tensors[name], boxes(name)[number]
             stored, dtype = entry["slices"][number], DTYPES[entry["dtype"]]
-            start, size = header(stored["file"])[stored["key"]]
+            with reading(self.folder / INDEX, advice(self.folder)):
+                start, *found = header(stored["file"])[stored["key"]]
+            self._require(found == [entry["dtype"], stored["shape"]], f"and {stored['file']} disagree on {name}")
+            size = volume(box) * dtype.itemsize
             if len(getattr(buffers, "bytes", ())) < size:
                 buffers.bytes = torch.empty(size, dtype=torch.uint8)
             self._fill(buffers.bytes[:size], stored["file"], start, stored["crc32"], stored["key"])
             values = buffers.bytes[:size].view(dtype).view(stored["shape"])
             for target in jobs[name, number]:
-                both = overlap(target.box, _box(stored))
-                target.values[within(target.box, both)] = values[within(_box(stored), both)]
+                both = overlap(target.box, box)
+                target.values[within(target.box, both)] = values[within(box, both)]
 
+        for target in wanted:
+            self._require(self.shapes.get(target.name) == target.shape, f"has no {target.name} {list(target.shape)}")
+            for number, box in enumerate(boxes(target.name)):
+                if volume(overlap(target.box, box)):
+                    jobs[target.name, number].append(target)
         with ThreadPoolExecutor(THREADS) as threads:
             list(threads.map(lambda job: load(*job), jobs))
 
     def tensor(self, name: str) -> Tensor:
-        values = torch.empty(self.shapes[name], dtype=DTYPES[self.index["tensors"][name]["dtype"]])
+        values = torch.empty(self.shapes[name], dtype=DTYPES[self.tensors[name]["dtype"]])
         self.read([Slice.whole(name, values)])
         return values
 
-    def _header(self, file: str) -> dict[str, tuple[int, int]]:
-        """Where each key's bytes start, and how many there are."""
-        about = self.index["files"][file]
-        header = torch.empty(about["header_size"], dtype=torch.uint8)
-        self._fill(header, file, 0, about["header_crc32"], "its header")
-        spans = {key: entry["data_offsets"] for key, entry in json.loads(header[8:].numpy().tobytes()).items()}
-        return {key: (len(header) + start, stop - start) for key, (start, stop) in spans.items()}
+    def _boxes(self, name: str) -> list[Box]:
+        """Where a tensor's stored slices lie in it."""
+        with reading(self.folder / INDEX, advice(self.folder)):
+            boxes = [box_at(stored["offset"], stored["shape"]) for stored in self.tensors[name]["slices"]]
+        self._require(tiles(boxes, whole_box(self.shapes[name])), f"does not hold each value of {name} once")
+        return boxes
+
+    def _header(self, file: str) -> dict[str, tuple[int, str, list[int]]]:
+        """Where each key's bytes start, and their dtype and shape."""
+        header = torch.empty(self.files[file]["header_size"], dtype=torch.uint8)
+        self._fill(header, file, 0, self.files[file]["header_crc32"], "its header")
+        entries = json.loads(header[8:].numpy().tobytes())
+        entries.pop("__metadata__", None)
+        return {key: (len(header) + x["data_offsets"][0], x["dtype"], x["shape"]) for key, x in entries.items()}
 
     def _fill(self, buffer: Tensor, file: str, start: int, crc: int, what: str) -> None:
         path, memory = self.folder / file, buffer.numpy().data
-        try:
-            with path.open("rb") as source:
-                source.seek(start, os.SEEK_SET)
-                whole = source.readinto(memory) == len(memory)
-        except OSError as error:
-            raise UserError(f"cannot read {path}: {error.strerror}") from None
+        with reading(path, advice(self.folder)), path.open("rb") as source:
+            source.seek(start)
+            whole = source.readinto(memory) == len(memory)
         require(whole and zlib.crc32(memory) == crc, f"{path} is damaged in {what}; {advice(self.folder)}")
 
-
-def _box(stored: dict[str, Any]) -> Box:
-    return tuple(slice(start, start + size) for start, size in zip(stored["offset"], stored["shape"]))
-
-
-def overlap(a: Box, b: Box) -> Box:
-    starts = [max(x.start, y.start) for x, y in zip(a, b)]
-    return tuple(slice(start, max(start, min(x.stop, y.stop))) for start, x, y in zip(starts, a, b))
-
-
-def within(outer: Box, inner: Box) -> Box:
-    return tuple(slice(y.start - x.start, y.stop - x.start) for x, y in zip(outer, inner))
+    def _require(self, condition: bool, complaint: str) -> None:
+        require(condition, f"{self.folder / INDEX} {complaint}; {advice(self.folder)}")

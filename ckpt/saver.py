@@ -28,7 +28,8 @@ THREAD_NAME = "checkpoint"
 class Saver:
     def __init__(self, folder: Path, slices: Sequence[Slice], host: Group, keep: int | None) -> None:
         """`slices` are this rank's share of the live state. `host` is all ranks, on the CPU, for the saver alone."""
-        self.folder, self.host, self.keep, self.file = folder, host, keep, RankFile(slices)
+        self.folder, self.host, self.file = folder, host, RankFile(slices)
+        self.pruner = None if keep is None else directory.Pruner(folder, keep)
         self.tag = host.exchange(os.urandom(4).hex())[0]  # a killed run's last ranks may still write under theirs
         self.copied = threading.Event()
         self.copied.set()
@@ -73,8 +74,9 @@ class Saver:
 
     def _save(self, step: int, about: dict[str, Any], ready: torch.cuda.Event | None) -> None:
         start = time.monotonic()
-        first = "first" * self.host.exchange(not directory.published(self.folder))[0]
-        partial = self.folder / f"step-{step:08}.{first}{self.tag}.partial"
+        is_first = self.host.exchange(not directory.published(self.folder))[0]
+        tag = f"first{self.tag}" if is_first else self.tag
+        partial = self.folder / f"step-{step:08}.{tag}.partial"
         path = partial / f"rank-{self.host.rank:05}.safetensors"
         try:
             partial.mkdir(parents=True, exist_ok=True)
@@ -92,8 +94,8 @@ class Saver:
                 else:
                     write_index(partial, receipts, about)
                     directory.publish(partial)
-                    if self.keep is not None:
-                        directory.prune(self.folder, self.keep)
+                    if self.pruner:
+                        self.pruner.prune()
             except OSError as error:
                 raise UserError(f"cannot finish {partial}: {error.strerror}; earlier checkpoints are whole") from None
         require(not failure, f"{failure}; earlier checkpoints are whole, so make room and run the same command again")

@@ -92,13 +92,17 @@ class RankFile:
             file.truncate(self.size)
             os.fsync(file.fileno())
 
-        tensors: dict[str, Any] = {}
+        slices = []
         for piece, crc in zip(self.slices, sums):
-            blank = {"shape": piece.shape, "dtype": DTYPE_NAMES[piece.values.dtype], "slices": []}
-            where = {"file": path.name, "key": _key(piece), "offset": [side.start for side in piece.box]}
-            tensors.setdefault(piece.name, blank)["slices"].append(where | {"shape": piece.values.shape, "crc32": crc})
+            stored: dict[str, Any] = {
+                "file": path.name,
+                "key": _key(piece),
+                "offset": [side.start for side in piece.box],
+            }
+            stored |= {"shape": piece.values.shape, "crc32": crc}
+            slices.append((piece.name, piece.shape, DTYPE_NAMES[piece.values.dtype], stored))
         about = {"size": self.size, "header_size": len(self.header), "header_crc32": zlib.crc32(self.header)}
-        return {"files": {path.name: about}, "tensors": tensors}
+        return {"files": {path.name: about}, "slices": slices}
 
 
 def _cut(whole: Slice) -> Iterator[Slice]:

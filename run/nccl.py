@@ -1,10 +1,9 @@
 """The YAML file of NCCL options: `group: {option: value}`, with Megatron's names for both."""
 
-from pathlib import Path
 from typing import Any, Literal
 
 from errors import require
-from run.parse import convert, read_yaml, suggestion
+from run.parse import convert, read_mapping, suggestion
 
 NCCL_GROUPS = ("default", "tp", "cp", "pp", "embd", "dp", "dp_cp", "intra_dp_cp")
 MEGATRON_ONLY_GROUPS = (
@@ -22,7 +21,7 @@ NCCL_OPTIONS = {
 
 def nccl_options(path: str | None) -> dict[str, dict[str, Any]]:
     groups = {}
-    for group, values in read_yaml(Path(path)).items() if path else ():
+    for group, values in read_mapping(path).items() if path else ():
         known = NCCL_GROUPS + MEGATRON_ONLY_GROUPS
         require(group in known, f"{path}: {group} is not a process group{suggestion(group, known)}")
         require(isinstance(values, dict), f"{path}: {group} must hold options, such as max_ctas: 8")

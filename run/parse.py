@@ -15,16 +15,17 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin
 
-import yaml
-
 from ckpt import directory
-from ckpt.foreign.source import Source, open_source
+from ckpt.foreign.contents import Source
+from ckpt.foreign.source import open_source
+from data.yaml_file import read_yaml
 from errors import Parser, UserError, require
 from run import nemo
 from run.nemo import flag
 from run.settings import GROUPS, Settings
 
 CONFIGS = Path(__file__).resolve().parent.parent / "configs"
+PRESETS = {path.stem.removeprefix("evo2-"): path for path in sorted(CONFIGS.glob("*.yaml"))}
 HINTS = typing.get_type_hints(Settings)
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 DESCRIPTION = """Train GPT, Llama or Evo2. With no arguments: a tiny model on Python's standard library.
@@ -33,25 +34,29 @@ Flags beat --config, which beats --model-size, which beats the defaults below. T
 
 def load(given: Mapping[str, Any]) -> Settings:
     """`given` holds settings by name, and may name a `config` file and a `model_size`."""
+    return configure(given)[0]
+
+
+def configure(given: Mapping[str, Any]) -> tuple[Settings, Source | None]:
+    """As `load`, and the checkpoint that had to be opened for it."""
     flags = dict(given)
     config = flags.pop("config", None)
-    from_file = read_yaml(Path(config)) if config else {}
+    from_file = read_mapping(config) if config else {}
     size, inherited = flags.pop("model_size", None), from_file.pop("model_size", None)
-    presets = _preset(size or inherited)
     idle = {name: layer.pop(name) for layer in (from_file, flags) for name in nemo.NO_EFFECT if name in layer}
-    own = [(f"{config}: ", from_file), ("", flags)]
-    settings = _merge([*presets, *own])
-    if source := source_of_weights(settings):
-        stated = source.settings | (source.job().settings if settings.resume_from_path else {})
-        _require_known(source, settings, {*stated, *(name for _, layer in [*presets, *own] for name in layer)})
-        settings = _merge([*presets, (f"{source.path}: ", stated), *own])
-        knows_length = presets or "seq_length" in stated
-        if knows_length and not {"seq_len_interpolation_factor", "rope_scaling_factor"} & {*from_file, *flags}:
-            _require_same_context(source, _merge([*presets, ("", stated)]), settings)
-    nemo.settle(settings, [name for name, value in idle.items() if name in nemo.CHOICES or convert(value, bool, name)])
-    if settings.wandb_project and not settings.model_name:
-        settings.model_name = str(size or Path(config or "custom").stem).removeprefix("evo2-")
-    return settings
+    preset, own = _preset(size or inherited), _merge(_typed(from_file, config), _typed(flags))
+    s = Settings(**_merge(preset, own))
+    if source := source_of_weights(s):
+        stated = _typed(source.settings | (source.job().settings if s.resume_from_path else {}), source.path)
+        trained = _merge(preset, stated)
+        s = Settings(**_merge(trained, own))
+        _require_known(source, s, {*trained, *own})
+        if (preset or "seq_length" in stated) and not {"seq_len_interpolation_factor", "rope_scaling_factor"} & {*own}:
+            _require_same_context(source, Settings(**trained), s)
+    nemo.settle(s, [name for name, value in idle.items() if name in nemo.CHOICES or convert(value, bool, name)])
+    if s.wandb_project and not s.model_name:
+        s.model_name = str(size or Path(config or "custom").stem).removeprefix("evo2-")
+    return s, source
 
 
 def source_of_weights(s: Settings) -> Source | None:
@@ -87,59 +92,38 @@ def _require_same_context(source: Source, trained: Settings, s: Settings) -> Non
     )
 
 
-def _merge(layers: list[tuple[str, dict[str, Any]]]) -> Settings:
-    values: dict[str, Any] = {}
-    for source, layer in layers:
-        layer = {name: _setting(name, value, source) for name, value in layer.items()}
-        if layer.get("grad_acc_batches"):
-            values.pop("global_batch_size", None)  # two ways to say one thing: the later wins
-        values |= layer
-    return Settings(**values)
+def _merge(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    if later.get("grad_acc_batches"):  # it is another way to say the global batch size
+        earlier = {name: value for name, value in earlier.items() if name != "global_batch_size"}
+    return earlier | later
 
 
-def _presets() -> dict[str, Path]:
-    return {path.stem.removeprefix("evo2-"): path for path in sorted(CONFIGS.glob("*.yaml"))}
-
-
-def _preset(name: Any) -> list[tuple[str, dict[str, Any]]]:
-    """A file of configs/, after those that it builds on."""
+def _preset(name: Any) -> dict[str, Any]:
+    """A file of configs/, over those that it builds on."""
     if not name:
-        return []
-    path = _presets().get(str(name).lower().removeprefix("evo2-"))
-    if path is None:
-        raise UserError(f"--model-size {name} is not a preset; choose from {', '.join(_presets())}")
+        return {}
+    key = str(name).lower().removeprefix("evo2-")
+    require(key in PRESETS, f"--model-size {name} is not a preset; choose from {', '.join(PRESETS)}")
+    values = read_mapping(PRESETS[key])
+    return _merge(_preset(values.pop("model_size", None)), _typed(values, PRESETS[key]))
+
+
+def read_mapping(path: str | Path) -> dict[str, Any]:
     values = read_yaml(path)
-    return [*_preset(values.pop("model_size", None)), (f"{path}: ", values)]
-
-
-class _TextLoader(yaml.BaseLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        mapping = {}
-        for key, value in node.value:
-            name = str(key.value).lower().replace("-", "_")
-            if name in mapping:
-                raise yaml.MarkedYAMLError(problem=f"{name} is set twice", problem_mark=key.start_mark)
-            mapping[name] = self.construct_object(value, deep=True)
-        return mapping
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        with path.expanduser().open("rb") as file:
-            values = yaml.load(file, _TextLoader)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     require(isinstance(values, dict), f"{path} is empty, or does not hold lines of the form `name: value`")
     return values
 
 
-def _setting(name: str, value: Any, source: str) -> Any:
-    require(name in HINTS, f"{source}{name} is not a setting{suggestion(name, HINTS)}")
-    if name == "save_top_k" and str(value) == "-1":  # NeMo's way to say: no limit
-        return None
-    return convert(value, HINTS[name], f"{source}{name}" if source else flag(name))
+def _typed(values: dict[str, Any], file: object = None) -> dict[str, Any]:
+    """The settings of one file, or else of the flags, each converted to its field's type."""
+    typed = {}
+    for name, value in values.items():
+        label = f"{file}: {name}" if file else flag(name)
+        if name not in HINTS:
+            raise UserError(f"{label if file else name} is not a setting{suggestion(name, HINTS)}")
+        no_limit = name == "save_top_k" and str(value) == "-1"  # as NeMo says it
+        typed[name] = None if no_limit else convert(value, HINTS[name], label)
+    return typed
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -178,8 +162,9 @@ def convert(value: Any, hint: Any, name: str) -> Any:
         number = float(text)
     except ValueError:
         number = math.nan
-    valid = 0 <= number < math.inf and (kind is float or (number.is_integer() and number < 2**53))
-    require(valid, f"{name} is {text!r}, but must be a {'whole ' * (kind is int)}number, 0 or more")
+    if kind is int:
+        require(number % 1 == 0 and 0 <= number < 2**53, f"{name} is {text!r}, but must be a whole number, 0 or more")
+    require(0 <= number < math.inf, f"{name} is {text!r}, but must be a number, 0 or more")
     return kind(number)
 
 
@@ -198,14 +183,16 @@ def read_flags(argv: list[str]) -> dict[str, Any]:
     usage = "%(prog)s [--model-size NAME] [--config FILE] [--SETTING VALUE ...]"
     parser = Parser(None, DESCRIPTION, usage=usage, formatter_class=_Help)
     parser.argument_default = argparse.SUPPRESS
-    parser.add_argument("--model-size", metavar="NAME", help="a preset of configs/: " + ", ".join(_presets()))
+    parser.add_argument("--model-size", metavar="NAME", help="a preset of configs/: " + ", ".join(PRESETS))
     parser.add_argument("--config", metavar="FILE", help="a YAML file of settings, such as `hidden_size: 768`")
     for title, group in GROUPS.items():
         section = parser.add_argument_group(title)
         for name, annotated in typing.get_type_hints(group, include_extras=True).items():
             text, default = get_args(annotated)[1], getattr(Settings, name, None)
+            if isinstance(default, bool):
+                default = "on" if default else "off"
             if default is not None:
-                text += f" (default: {('off', 'on')[default] if isinstance(default, bool) else default})"
+                text += f" (default: {default})"
             spellings = [*nemo.SHORT.get(name, ()), flag(name)]
             section.add_argument(*spellings, help=text.replace("%", "%%"), **_argument(HINTS[name]))
     section = parser.add_argument_group("accepted for NeMo's sake, with no effect")

@@ -8,8 +8,8 @@ import math
 from collections.abc import Iterable, Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from model.decoder import Decoder
 from model.sampling import log_likelihoods
@@ -34,8 +34,9 @@ def score(
         waiting, results = sorted(range(len(group)), key=lambda i: -len(group[i])), {}
         while waiting:
             length = padded(len(group[waiting[0]]))
-            rows, waiting = waiting[: max(1, budget // length)], waiting[max(1, budget // length) :]
-            tokens = pad_sequence([*(group[i] for i in rows), torch.zeros(length, dtype=torch.int64)], True)[:-1]
+            count = max(1, budget // length)
+            rows, waiting = waiting[:count], waiting[count:]
+            tokens = torch.stack([F.pad(group[i], (0, length - len(group[i]))) for i in rows])
             for i, scores, output in zip(rows, *log_likelihoods(model, tokens.to(device), budget, layer)):
                 results[i] = scores[: max(0, len(group[i]) - 1)].clone(), output[: len(group[i])].clone()
         yield from (results[i] for i in range(len(group)))

@@ -1,8 +1,11 @@
-"""When one rank fails, all leave at once, and only the first cause is shown.
+"""When one rank fails, all exit at once, and only the first cause is shown.
 
 Left alone, the others would sit in a collective until its timeout, and then bury the cause under their own errors.
-So each rank has a line of its own to rank 0, on the CPU, with a thread listening at either end. A rank's last words
-go up the line: "done", or why it failed. Rank 0 prints the first failure and sends every rank the exit status.
+So each rank has a line to rank 0, on the CPU, with a thread listening at either end. One message goes each way:
+
+    a report    to rank 0      status 0 for "done", or else a failure's status and text
+    a verdict   from rank 0    status 0 once all are done, or else the status of the first failure, which it prints
+
 The operating system closes a line however a process ends, which is how a rank that was killed is noticed.
 """
 
@@ -22,6 +25,8 @@ from ckpt.saver import THREAD_NAME
 from errors import describe
 
 MESSAGE_BYTES = 2**14  # a status, then text
+ECHO_SECONDS = 1.0  # a collective's error may be the mere echo of another rank's failure, which gets this head start
+VERDICT_SECONDS = 30.0  # that a failed rank waits for rank 0, before it speaks for itself
 
 
 @contextmanager
@@ -32,60 +37,60 @@ def fail_together(timeout: timedelta) -> Iterator[None]:
         yield
     except BaseException as error:
         if isinstance(error, RuntimeError):
-            time.sleep(1)  # a collective's error may be the echo of another rank's death: let that news go first
-        watchdog.fail(*describe(error, f"rank {watchdog.rank} failed:\n"))
-    watchdog.finish()
+            time.sleep(ECHO_SECONDS)
+        status, text = describe(error, f"rank {watchdog.rank} failed:\n")
+        if watchdog.rank > 0:
+            watchdog.send(status, text)
+            watchdog.wait(VERDICT_SECONDS)  # the verdict ends this process
+        watchdog.abort(status, text)
+    if watchdog.rank > 0:
+        watchdog.send(0)
+    watchdog.wait()
+    if watchdog.rank == 0:
+        watchdog.send(0)
+    dist.destroy_process_group(watchdog.lines)
 
 
 class _Watchdog:
+    """One rank's ends of the lines. Rank 0's peers are all the others; any other's only peer is rank 0."""
+
     def __init__(self, timeout: timedelta) -> None:
         self.rank = dist.get_rank()
-        self.peers = range(1, dist.get_world_size()) if self.rank == 0 else range(1)
-        self.line = dist.new_group(backend="gloo", timeout=timeout)
-        self.leaving = threading.Lock()
+        self.peers = range(1, dist.get_world_size()) if self.rank == 0 else [0]
+        self.lines = dist.new_group(backend="gloo", timeout=timeout)
+        self.first_cause = threading.Lock()
         self.listeners = [threading.Thread(target=self._listen, args=(peer,), daemon=True) for peer in self.peers]
         for listener in self.listeners:
             listener.start()
 
-    def finish(self) -> None:
-        """Returns once every rank has finished."""
-        if self.rank:
-            self._tell(0, "")
-        for listener in self.listeners:
-            listener.join()
-        if not self.rank:
-            self._tell(0, "")
-        dist.destroy_process_group(self.line)
+    def send(self, status: int, text: str = "") -> None:
+        message = (bytes([status]) + text.encode(errors="replace")[1 - MESSAGE_BYTES :]).ljust(MESSAGE_BYTES, b"\0")
+        for peer in self.peers:
+            with suppress(RuntimeError):  # it is gone already
+                dist.send(torch.frombuffer(bytearray(message), dtype=torch.uint8), peer, group=self.lines)
 
-    def fail(self, status: int, text: str) -> NoReturn:
-        if self.rank:
-            self._tell(status, text)
-            self.listeners[0].join(30)  # rank 0's answer ends this process
-        self._leave(status, text)
+    def wait(self, seconds: float | None = None) -> None:
+        """For every peer's status 0. Any other message aborts."""
+        for listener in self.listeners:
+            listener.join(seconds)
+
+    def abort(self, status: int, text: str) -> NoReturn:
+        """Print the cause and exit. Rank 0 takes the others along."""
+        self.first_cause.acquire()  # never released: a later cause waits here for the end
+        print(text, end="", file=sys.stderr, flush=True)
+        if self.rank == 0:
+            self.send(status)
+        _exit(status)
 
     def _listen(self, peer: int) -> None:
         message = torch.zeros(MESSAGE_BYTES, dtype=torch.uint8)
         try:
-            self.line.recv([message], peer, 0).wait(timedelta(days=3650))
+            self.lines.recv([message], peer, 0).wait(timedelta(days=3650))
         except RuntimeError:
             text = f"error: rank {peer} died without a word; it may have been killed for lack of memory\n"
-            self._leave(1, text if self.rank <= 1 else "")  # rank 1 speaks for rank 0
+            self.abort(1, text if self.rank <= 1 else "")  # if rank 0 died, rank 1 alone says so
         if status := int(message[0]):
-            self._leave(status, message[1:].numpy().tobytes().rstrip(b"\0").decode(errors="replace"))
-
-    def _tell(self, status: int, text: str) -> None:
-        """Rank 0 tells all the others; any other tells rank 0."""
-        message = (bytes([status]) + text.encode(errors="replace")[1 - MESSAGE_BYTES :]).ljust(MESSAGE_BYTES, b"\0")
-        for peer in self.peers:
-            with suppress(RuntimeError):  # it is gone already
-                dist.send(torch.frombuffer(bytearray(message), dtype=torch.uint8), peer, group=self.line)
-
-    def _leave(self, status: int, text: str) -> NoReturn:
-        with self.leaving:  # never released: later causes wait here for the end
-            print(text, end="", file=sys.stderr, flush=True)
-            if not self.rank:
-                self._tell(status, "")
-            _exit(status)
+            self.abort(status, message[1:].numpy().tobytes().rstrip(b"\0").decode(errors="replace"))
 
 
 @contextmanager

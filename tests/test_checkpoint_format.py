@@ -9,6 +9,7 @@ import shutil
 import threading
 import time
 import zlib
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -17,16 +18,19 @@ from safetensors.torch import load_file
 
 import ckpt.write
 from ckpt import directory
+from ckpt.boxes import box_at, shape_of, tiles, whole_box
 from ckpt.index import Slice
 from ckpt.read import Checkpoint
 from ckpt.saver import Saver
 from ckpt.write import RankFile
 from errors import UserError
 from parallel.collectives import Group
+from run.state import Progress
 
 
 def about(val_loss=None):
-    return {"progress": {"val_loss": val_loss}, "settings": {"ckpt_save_optimizer": True}}
+    settings = {"global_batch_size": 1, "ckpt_save_optimizer": True}
+    return {"progress": asdict(Progress(val_loss=val_loss)), "settings": settings, "counters": {"adam_updates": 0}}
 
 
 def save(folder, slices, step=1, keep=None, val_loss=None):
@@ -80,6 +84,22 @@ def test_any_cut_reads_any_other(tmp_path, monkeypatch):
         wanted = [Slice(name, x.shape, box, x[box]) for name, x in got.items() for box in random_boxes(rng, x.shape)]
         Checkpoint(folder).read(wanted)
         torch.testing.assert_close(got, whole, rtol=0, atol=0)
+
+
+def test_tiles_agrees_with_counting_each_point():
+    rng, verdicts = random.Random(0), []
+    for _ in range(500):
+        shape = [rng.randint(1, 4) for _ in range(rng.randint(1, 3))]
+        boxes = random_boxes(rng, shape)
+        for _ in range(rng.randrange(3)):  # a box that moves keeps its volume
+            number = rng.randrange(len(boxes))
+            boxes[number] = box_at([rng.randrange(size) for size in shape], shape_of(boxes[number]))
+        counts = torch.zeros([2 * size for size in shape])
+        for box in boxes:
+            counts[box] += 1
+        verdicts.append(bool((counts[whole_box(shape)] == 1).all()))
+        assert tiles(boxes, whole_box(shape)) == verdicts[-1]
+    assert 100 < sum(verdicts) < 400
 
 
 def test_a_load_reads_only_the_slices_it_needs(tmp_path, monkeypatch):
@@ -150,6 +170,16 @@ def test_the_best_and_the_newest_are_kept_and_nothing_else_is_touched(tmp_path):
     assert history == [[1], [1, 2], [1, 2, 3], [2, 4], [2, 4, 5], [2, 4, 6]]
     directory.sweep(tmp_path)
     assert {"notes", "step-00000000", "step-7", "step-00000001.bak"} <= set(names(tmp_path))
+
+
+def test_pruning_reads_each_index_once(tmp_path, monkeypatch):
+    read = []
+    monkeypatch.setattr(directory, "read_index", lambda x, real=directory.read_index: (read.append(x), real(x))[1])
+    saver = Saver(tmp_path, [Slice.whole("x", torch.ones(2))], Group(), keep=4)
+    for step in range(6):
+        saver.save(step, about(val_loss=step))
+    saver.close()
+    assert steps(tmp_path) == [0, 1, 2, 3, 5] and len(read) == 6
 
 
 def test_every_instant_of_a_save_can_be_resumed_from(tmp_path, monkeypatch):

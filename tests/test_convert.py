@@ -104,7 +104,7 @@ def test_moments_are_those_that_pytorchs_own_reader_finds(tmp_path):
     dest = convert(folder, tmp_path / "model", *gpt_flags("llama"), "--restore-optimizer-from-ckpt")
     for prefix, kind in (("adam_mean/", "exp_avg"), ("adam_square/", "exp_avg_sq")):
         assert_equal(tensors_of(dest, prefix)["layers.1.mlp.fc1.weight"], want[key.format(kind)][1])
-    assert open_source(dest, moments=True).updates == 20
+    assert open_source(dest).read_adam().updates == 20
 
 
 @pytest.mark.parametrize("name", ["model_arc", "model_nv"])

@@ -11,7 +11,7 @@ from test_convert import go, tensors_of
 from test_golden import gpt_settings
 
 from ckpt.foreign import nemo
-from ckpt.foreign.source import WEIGHTS, open_source
+from ckpt.foreign.source import open_source
 from errors import UserError
 
 FP32 = ["2.5-tp2-dp2", "2.5-llama-dp2", "2.7-tp2-dp2", "2.7-nv"]
@@ -72,9 +72,10 @@ def test_more_steps_leave_the_sample_order_as_it_was(tmp_path, jobs, capsys):
 
 @pytest.mark.parametrize("name", BF16)
 def test_the_weights_come_unrounded_with_the_optimizer(jobs, name):
-    rounded, masters = (
-        open_source(jobs / name, moments).part(WEIGHTS)["embedding.weight"].load() for moments in (0, 1)
-    )
+    source = open_source(jobs / name)
+    rounded = source.tensors(["embedding.weight"])["weights/embedding.weight"].load()
+    source.take_adam()
+    masters = source.tensors(["embedding.weight"])["weights/embedding.weight"].load()
     assert torch.equal(masters.bfloat16(), rounded) and (masters != rounded).float().mean() > 0.9
 
 
@@ -136,5 +137,5 @@ def test_a_bare_megatron_checkpoint_needs_its_runs_settings(tmp_path):
     go(settings)
     index = json.loads((tmp_path / "checkpoints" / "step-00000021" / "index.json").read_text())
     assert (index["progress"]["samples"], index["counters"]["adam_updates"]) == (21 * 8, 21)
-    before = open_source(source, moments=True).tensors["adam_square/head.weight"].load()
+    before = open_source(source).read_adam().square["head.weight"].load()
     assert (tensors_of(tmp_path, "adam_square/")["head.weight"] >= 0.949 * before).all()

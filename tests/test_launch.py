@@ -1,11 +1,16 @@
 """train.py as users start it, and how it ends when something goes wrong."""
 
 import json
+import multiprocessing
 import re
 import signal
+import sys
+import time
+from datetime import timedelta
 
 import pytest
 import torch
+import torch.distributed as dist
 import yaml
 from harness import (
     EVO2,
@@ -28,6 +33,7 @@ from errors import UserError
 from run.launch import Place
 from run.parse import HINTS
 from run.settings import Settings
+from run.watchdog import fail_together
 
 
 def losses(folder):
@@ -143,6 +149,29 @@ def test_when_one_rank_fails_all_leave_and_only_the_cause_shows(tmp_path, action
     settings = LLAMA | {"mock_data": True, "experiment_dir": str(tmp_path), "global_batch_size": 3}
     codes, errors = finish(srun(3, "-c", SABOTAGE.format(action=action), json.dumps(settings)))
     assert all(codes) and errors.count(cause) == 1 and errors.count("Traceback") == tracebacks, errors
+
+
+def fail_in_turn(rank, folder):
+    sys.stderr = (folder / f"stderr-{rank}").open("w")
+    dist.init_process_group("gloo", f"file://{folder}/rendezvous", world_size=2, rank=rank)
+    with fail_together(timedelta(seconds=60)):
+        dist.barrier()
+        if rank == 0:
+            raise RuntimeError("Connection closed by peer")
+        time.sleep(0.2)
+        raise UserError("the cause")
+
+
+def test_an_echo_that_arrives_first_does_not_hide_the_cause(tmp_path):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "numpy", "pytest", "torch._dynamo"])
+    ranks = [context.Process(target=fail_in_turn, args=(rank, tmp_path), daemon=True) for rank in range(2)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join(60)
+    assert "".join(path.read_text() for path in tmp_path.glob("stderr-*")) == "error: the cause\n"
+    assert [process.exitcode for process in ranks] == [2, 2]
 
 
 @pytest.mark.parametrize("layout", [{}, {"devices": 2, "tp": 2}], ids=["one rank", "tp 2"])

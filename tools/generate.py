@@ -18,13 +18,7 @@ def main(argv: list[str]) -> None:
     add = parser.add_argument
     add("checkpoint", help="anything that --ckpt-dir reads")
     add("--prompt", required=True, metavar="TEXT")
-    add(
-        "--max-new-tokens",
-        type=int,
-        default=200,
-        metavar="N",
-        help="an end-of-document token stops it sooner (default: 200)",
-    )
+    add("--max-new-tokens", type=int, default=200, metavar="N", help="fewer if the document ends (default: 200)")
     add("--temperature", type=float, default=1.0, metavar="X", help="0 always takes the likeliest token (default: 1)")
     add("--top-k", type=int, metavar="N", help="draw from the N likeliest tokens only")
     add("--top-p", type=float, default=1.0, metavar="X", help="and from the fewest that have this much probability")
@@ -46,16 +40,9 @@ def main(argv: list[str]) -> None:
             len(prompt) <= s.seq_length,
             f"--prompt has {len(prompt)} tokens, more than the model's --seq-length {s.seq_length}; shorten it",
         )
-        drawn = generate(
-            loaded.model,
-            prompt,
-            context=min(s.seq_length, len(prompt) + args.max_new_tokens),
-            choices=min(s.vocabulary, tokenizer.vocab_size),
-            temperature=args.temperature,
-            top_k=args.top_k,
-            top_p=args.top_p,
-            seed=args.seed % 2**63,
-        )
+        context, choices = min(s.seq_length, len(prompt) + args.max_new_tokens), min(s.vocabulary, tokenizer.vocab_size)
+        how = {"temperature": args.temperature, "top_k": args.top_k, "top_p": args.top_p, "seed": args.seed % 2**63}
+        drawn = generate(loaded.model, prompt, context=context, choices=choices, **how)
         tokens = list(takewhile(lambda token: token != tokenizer.eod, islice(drawn, args.max_new_tokens)))
         if loaded.grid.world.rank == 0:
             print(tokenizer.decode(prompt + tokens))

@@ -11,7 +11,7 @@ import argparse
 import csv
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from itertools import tee
 from pathlib import Path
 
@@ -27,9 +27,10 @@ from data.indexed import read_pair
 from data.records import file_format, read_records
 from data.sources import parse_data_path
 from data.variants import alleles_in_context, read_vcf
-from errors import Parser, UserError, require
+from errors import Parser, require
 from run.inference import Loaded, open_model
 from run.scoring import score
+from tools.draft import drafted
 
 
 def parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -96,7 +97,9 @@ def variant_rows(loaded: Loaded, args: argparse.Namespace) -> Iterator[tuple]:
     for v in variants:
         if v.spelled_out:
             ref, alt = next(scores), next(scores)
-        yield v.chrom, v.pos, v.id, v.ref, v.alt, *((ref, alt, alt - ref) if v.spelled_out else ("", "", ""))
+            yield v.chrom, v.pos, v.id, v.ref, v.alt, ref, alt, alt - ref
+        else:
+            yield v.chrom, v.pos, v.id, v.ref, v.alt, "", "", ""
 
 
 def totals(
@@ -122,20 +125,24 @@ def totals(
 
 def tokenized(loaded: Loaded, args: argparse.Namespace, need_dna: bool) -> Iterator[tuple[str, np.ndarray]]:
     """Each record's name and tokens, in the order given. DNA is upper-cased, as in training."""
-    for (source,) in (parse_data_path([word]) for word in args.input):
-        (path,), letters = source.paths, loaded.tokenizer.encode("ACGT") == list(b"ACGT")
-        is_dna = letters and (file_format(path) == "fasta" if source.raw else loaded.s.has_hyena)
-        is_dna = is_dna if loaded.s.dna_loss is None else loaded.s.dna_loss
-        require(is_dna or not need_dna, f"--variants and --both-strands need DNA as bytes, and {path} is not read so")
+    s, tokenizer = loaded.s, loaded.tokenizer
+    reads_bytes = tokenizer.encode("ACGT") == list(b"ACGT")
+
+    def encode(text: bytes) -> np.ndarray:
+        return np.frombuffer(text, np.uint8) if reads_bytes else np.array(tokenizer.encode(text.decode()))
+
+    for word in args.input:
+        (source,) = parse_data_path([word])
+        (path,) = source.paths
         if source.raw:
-            texts = read_records(path, loaded.s.json_key)
-            records = (
-                (name, np.frombuffer(text, np.uint8) if letters else np.array(loaded.tokenizer.encode(text.decode())))
-                for name, text in texts
-            )
+            records = ((name, encode(text)) for name, text in read_records(path, s.json_key))
+            looks_like_dna = file_format(path) == "fasta"
         else:
             sequences = read_pair(path)
             records = ((f"{path.name}:{i}", sequences[i]) for i in range(len(sequences)))
+            looks_like_dna = s.has_hyena
+        is_dna = reads_bytes and looks_like_dna if s.dna_loss is None else s.dna_loss
+        require(is_dna or not need_dna, f"--variants and --both-strands need DNA as bytes, and {path} is not read so")
         yield from ((name, dna.model_ids(ids) if is_dna else ids) for name, ids in records)
 
 
@@ -144,18 +151,3 @@ def cell(value: object) -> object:
     if isinstance(value, str) and value.startswith(("=", "+", "-", "@")):
         return "'" + value
     return f"{value:.9g}" if isinstance(value, float) else value
-
-
-@contextmanager
-def drafted(path: Path) -> Iterator[Path]:
-    """A file to write, which gets its name only if all goes well."""
-    draft = path.with_name(f".{path.name}.draft")
-    try:
-        draft.touch()
-        try:
-            yield draft
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}") from None

@@ -5,32 +5,36 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
+from ckpt.foreign.contents import Source
 from ckpt.foreign.files import Tensors
 from ckpt.foreign.table import apply
 from errors import UserError, require
+from model.lora import FineTuneSettings
 from precision.policy import widen
 
 
-def point_to(base: Path, weights: Tensors, names: set[str], checkpoint: Path) -> dict[str, Any]:
-    """The index's `base` entry, for a checkpoint that leaves out the named weights."""
-    paths = [os.path.relpath(base.resolve(), checkpoint.resolve()), str(base.resolve())]
-    return {"paths": paths, "tensors": sorted(names), "fingerprint": _fingerprint(weights, sorted(names))}
+def point_to(base: Source, names: set[str], folder: Path) -> dict[str, Any]:
+    """The index's `base` entry, for any checkpoint in `folder` that leaves out the named weights."""
+    paths = [os.path.relpath(base.path.resolve(), folder.resolve() / "step"), str(base.path.resolve())]
+    return {"paths": paths, "tensors": sorted(names), "fingerprint": _fingerprint(base.weights, sorted(names))}
 
 
 def locate(checkpoint: Path, pointer: dict[str, Any]) -> Path:
     for path in pointer["paths"]:
         if (found := Path(os.path.normpath(checkpoint.resolve() / path))).exists():
             return found
-    raise UserError(f"{checkpoint} holds only adapters for {pointer['paths'][-1]}, which is gone; put it back there")
+    raise UserError(f"it holds only adapters for {pointer['paths'][-1]}, which is gone; put it back there")
 
 
-def borrowed(base: Path, weights: Tensors, pointer: dict[str, Any]) -> Tensors:
+def borrowed(base: Source, pointer: dict[str, Any]) -> Tensors:
     names = pointer["tensors"]
     require(
-        weights.keys() >= set(names) and _fingerprint(weights, names) == pointer["fingerprint"],
-        f"those in {base} are not the weights that the adapters were trained on; put the original ones back there",
+        base.weights.keys() >= set(names) and _fingerprint(base.weights, names) == pointer["fingerprint"],
+        f"those in {base.path} are not the weights that its adapters were trained on; put the original ones back there",
     )
-    return {name: weights[name] for name in names}
+    return {name: base.weights[name] for name in names}
 
 
 def _fingerprint(weights: Tensors, names: list[str]) -> int:
@@ -42,10 +46,15 @@ def _fingerprint(weights: Tensors, names: list[str]) -> int:
     return crc
 
 
-def merge(weights: Tensors, scale: float) -> Tensors:
+def merge(weights: Tensors, s: FineTuneSettings) -> Tensors:
     """W + scale B A, in fp32, where a small change is not lost."""
+
+    def add(w: Tensor, b: Tensor, a: Tensor) -> Tensor:
+        require(len(a) == s.lora_dim and w.shape == (len(b), a.size(1)), f"they are not of rank {s.lora_dim}")
+        return widen(w) + s.lora_scale * (widen(b) @ widen(a))
+
     merged = {name: x for name, x in weights.items() if ".lora_" not in name}
-    for linear in (name.removesuffix("lora_a") for name in weights if name.endswith(".lora_a")):
-        factors = {name: weights[linear + name] for name in ("weight", "lora_b", "lora_a")}
-        (merged[linear + "weight"],) = apply(lambda w, b, a: widen(w) + scale * (widen(b) @ widen(a)), factors)
+    for linear in {name.partition(".lora_")[0] for name in weights if ".lora_" in name}:
+        factors = {name: weights[name] for name in (f"{linear}.weight", f"{linear}.lora_b", f"{linear}.lora_a")}
+        (merged[f"{linear}.weight"],) = apply(add, factors)
     return merged

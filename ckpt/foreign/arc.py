@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckpt.foreign.contents import Contents, require_values
+from ckpt.foreign.contents import Source, require_values
 from ckpt.foreign.files import Stored, Tensors, write_safetensors
 from ckpt.foreign.pickles import write_torch
 from ckpt.foreign.table import HALVES, MIDDLE_AXIS, Rule, layer, tied, translate, without
@@ -92,11 +92,11 @@ SAVANNA = [
 ]
 
 
-def read_vortex(tensors: Tensors, stated: str | None) -> Contents:
+def read_vortex(tensors: Tensors, stated: str | None) -> Source:
     return _read(tensors, VORTEX, json.loads(stated or "{}"))
 
 
-def read_savanna(tensors: Tensors) -> Contents:
+def read_savanna(tensors: Tensors) -> Source:
     """Its modules are numbered in one run: the embedding is 0, the layers start at 2, and the norm comes last."""
 
     def renumbered(name: str) -> str:
@@ -106,12 +106,12 @@ def read_savanna(tensors: Tensors) -> Contents:
     return _read({renumbered(name): x for name, x in tensors.items()}, SAVANNA, {})
 
 
-def _read(tensors: Tensors, table: list[Rule], stated: dict[str, Any]) -> Contents:
+def _read(tensors: Tensors, table: list[Rule], stated: dict[str, Any]) -> Source:
     weights, unknown = translate(without(r"_extra|inv_freq$", tensors), table)
     widths = [x.shape[0] for name, x in weights.items() if name.endswith("fc2.weight")]  # one per layer
     settings = ALWAYS | {"fp8_hyena_projection": (len(widths), *widths[:1]) in TRAINED_IN_FP8} | stated
     rates = {name: x for name, x in tensors.items() if name.endswith("inv_freq")}
-    return Contents(weights | unknown, settings, BYTES, rates)
+    return Source(weights | unknown, settings, BYTES, rates)
 
 
 def write(path: Path, weights: Tensors, s: ModelSettings, tokenizer: str | None) -> None:

@@ -12,8 +12,7 @@ import os
 import shutil
 import tarfile
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
@@ -22,8 +21,8 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from ckpt.index import DTYPE_NAMES, DTYPES
-from errors import UserError, require
+from ckpt.index import DTYPE_NAMES, DTYPES, reading
+from errors import require
 
 LARGEST_DESCRIPTION = 2**31  # bytes of anything that is not a tensor; the index of a job on many GPUs is large
 LARGEST_INFLATION = 20  # weights hardly shrink under gzip
@@ -44,18 +43,6 @@ class Stored:
 
 
 Tensors = dict[str, Stored]
-
-
-@contextmanager
-def reading(name: object) -> Iterator[None]:
-    """A damaged file can make a parser fail in any way at all."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:
-        reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-        raise UserError(f"cannot read {name} ({reason:.200}); check that it is a whole, undamaged copy") from None
 
 
 @dataclass(frozen=True)

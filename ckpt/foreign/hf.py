@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckpt.foreign.contents import Contents, require_values
+from ckpt.foreign.contents import Source, require_values
 from ckpt.foreign.files import Files, Tensors, read_safetensors, write_safetensors
 from ckpt.foreign.pickles import read_state_dict
 from ckpt.foreign.table import HALVES, Rule, layer, tied, translate, without
@@ -97,11 +97,12 @@ def table(family: str, s: ModelSettings) -> list[Rule]:
                 layer(at, f"mlp.fc2.{x}", f"mlp.down_proj.{x}"),
                 Rule(f"head.norm.{x}", f"model.norm.{x}"),
             ]
-    both = [Rule("embedding.weight", f"{embedding} lm_head.weight", tied, lambda x: (x, x))]
-    return both * s.share_embeddings_and_output_weights + [Rule("embedding.weight", embedding), *rules]
+    if s.share_embeddings_and_output_weights:  # they may store a copy; we never do
+        rules.insert(0, Rule("embedding.weight", f"{embedding} lm_head.weight", tied, lambda x: (x, x)))
+    return [*rules, Rule("embedding.weight", embedding)]
 
 
-def read(files: Files) -> Contents:
+def read(files: Files) -> Source:
     where, config = files["config.json"].name, files["config.json"].json()
     family, way_out = config.get("model_type"), "Plait has no such model"
     require(family in KEYS, f"{where} has model_type = {family}; only gpt2 and llama can be read")
@@ -126,7 +127,7 @@ def read(files: Files) -> Contents:
     tensors = {x if x.startswith((stem, "lm_head.")) else stem + x: y for x, y in _weights(files, where).items()}
     s = ModelSettings(**settings)
     weights, unknown = translate(without(NOT_WEIGHTS, tensors), table(family, s))
-    return Contents(weights | unknown, vars(s), read_tokenizer(files, "", config.get("eos_token_id")))
+    return Source(weights | unknown, vars(s), read_tokenizer(files, "", config.get("eos_token_id")))
 
 
 def _weights(files: Files, where: str) -> Tensors:

@@ -3,6 +3,7 @@
 NeMo 2 describes the model in context/model.yaml, and NeMo 1 in model_config.yaml. Both are read as plain data.
 """
 
+import math
 import re
 from functools import partial
 from typing import Any
@@ -11,8 +12,8 @@ import yaml
 
 from ckpt.foreign import nemo_job
 from ckpt.foreign.arc import BYTES
-from ckpt.foreign.contents import Contents, Optimizer, require_values
-from ckpt.foreign.files import Files, Span, Tensors
+from ckpt.foreign.contents import Adam, Source, require_values
+from ckpt.foreign.files import Files, Tensors
 from ckpt.foreign.hf import read_tokenizer
 from ckpt.foreign.pickles import read_state_dict
 from ckpt.foreign.table import MIDDLE_AXIS, Rule, layer, translate, without
@@ -81,17 +82,18 @@ def rename(tensors: Tensors) -> Tensors:
     return known | unknown
 
 
-def read_tensors(tensors: Tensors, described: Span | None = None) -> Contents:
+def read_tensors(tensors: Tensors, settings: dict[str, Any]) -> Source:
     weights = rename(tensors)
-    settings = _settings(described) if described else {}
     for name, setting in (("embedding.weight", "vocab_size"), ("embedding.positions", "max_position_embeddings")):
         if name in weights:
             settings[setting] = weights[name].shape[0]  # Megatron's padding rows are in its softmax, so they stay
-    return Contents(weights, settings)
+    return Source(weights, settings)
 
 
-def read(files: Files, where: object) -> Contents:
-    described = files.get("context/model.yaml") or files.get("model_config.yaml")
+def read(files: Files, where: object) -> Source:
+    file = files.get("context/model.yaml") or files.get("model_config.yaml")
+    described = yaml.safe_load(file.read()) if file else {}
+    settings = _settings(described, file.name) if file else {}
     folder = next((x for x in ("", "weights/", "model_weights/") if f"{x}.metadata" in files), None)
     if folder is None:
         require(
@@ -99,23 +101,19 @@ def read(files: Files, where: object) -> Contents:
             f"{where} has no .metadata (a hidden file, which a copy may have left behind) and no model_weights.ckpt; "
             "NeMo must first save zarr or per-rank weights as torch_dist",
         )
-        contents = read_tensors(read_state_dict(files["model_weights.ckpt"])[0], described)
+        source = read_tensors(read_state_dict(files["model_weights.ckpt"])[0], settings)
     else:
         checkpoint = TorchDist(files, folder)
-        contents = read_tensors({name: x.stored for name, x in checkpoint.weights.items()}, described)
+        source = read_tensors({name: x.stored for name, x in checkpoint.weights.items()}, settings)
         if len(checkpoint.tensors) > len(checkpoint.weights):
-            contents.optimizer = partial(_optimizer, checkpoint)
-            contents.job = partial(nemo_job.read, checkpoint, _yaml(described), files.get("context/io.json"))
-    contents.tokenizer = _tokenizer(files, _yaml(described).get("tokenizer") or {})
-    return contents
+            source.read_adam = partial(_adam, checkpoint)
+            source.read_job = partial(nemo_job.read, checkpoint, described, files.get("context/io.json"))
+    source.tokenizer = _tokenizer(files, described.get("tokenizer") or {})
+    return source
 
 
-def _yaml(file: Span | None) -> dict[str, Any]:
-    return yaml.safe_load(file.read()) if file else {}
-
-
-def _settings(file: Span) -> dict[str, Any]:
-    top = _yaml(file)
+def _settings(top: dict[str, Any], where: str) -> dict[str, Any]:
+    nemo_1 = "config" not in top
     config = {RENAMED.get(name, name): value for name, value in top.get("config", top).items()}
     config["model"] = (top.get("_target_") or top.get("target") or "GPTModel").rpartition(".")[2]
     config["normalization"] = config.get("normalization", "layernorm").lower()
@@ -125,19 +123,18 @@ def _settings(file: Span) -> dict[str, Any]:
         activation = {"gelu": "geglu", "silu": "swiglu"}.get(activation, f"gated {activation}")
     config["activation"] = activation.removeprefix("fast-").replace("-", "_")
     allowed = ALLOWED | {"kv_channels": (None, config["hidden_size"] // config["num_attention_heads"])}
-    require_values(file.name, config, allowed, "Plait has no such model")
+    require_values(where, config, allowed, "Plait has no such model")
 
     defaults = vars(ModelSettings(add_bias_linear=True, hidden_dropout=0.1, attention_dropout=0.1))
     settings = {name: config.get(name, default) for name, default in defaults.items()}
     settings["normalization"] = {"layernorm": "LayerNorm", "rmsnorm": "RMSNorm"}[config["normalization"]]
     settings["activation"] = ACTIVATIONS[config["activation"]]
-    fused = config.get("bias_activation_fusion", "config" not in top)  # the fused kernel approximates by tanh
+    fused = config.get("bias_activation_fusion", nemo_1)  # the fused kernel approximates by tanh
     if fused and settings["activation"] in ("gelu", "geglu") and not settings["remove_activation_post_first_layer"]:
         settings["activation"] += "_tanh"
-    if "config" not in top:  # NeMo 1 has a switch for Llama 3's scaling
-        settings["rope_scaling_factor"] = (
-            config.get("scale_positional_embedding") and config.get("rope_scaling_factor", 8) or None
-        )
+    if nemo_1:  # it has a switch for Llama 3's scaling
+        scaled = config.get("scale_positional_embedding")
+        settings["rope_scaling_factor"] = config.get("rope_scaling_factor", 8) if scaled else None
     return settings
 
 
@@ -149,14 +146,15 @@ def _tokenizer(files: Files, about: dict[str, Any]) -> str | None:
     return read_tokenizer(files, "context/nemo_tokenizer/") or read_tokenizer(found, "")
 
 
-def _optimizer(checkpoint: TorchDist) -> Optimizer:
+def _adam(checkpoint: TorchDist) -> Adam:
     rows = {rule.theirs: row for row, rule in enumerate(TABLE)}
 
     def place(name: str) -> tuple[float, int]:
         """The embeddings, the layers in turn, the head."""
         row = rows.get(re.sub(r"\.\d+\.", ".{}.", re.sub(PREFIX, "", name)), len(rows))
-        number = re.search(r"\.(\d+)\.", name)
-        return (int(number[1]) if number else -1 if "embedding." in name else float("inf")), row
+        if number := re.search(r"\.(\d+)\.", name):
+            return int(number[1]), row
+        return -1 if "embedding." in name else math.inf, row
 
-    found = checkpoint.optimizer(sorted((x for x in checkpoint.weights if not x.endswith(".decay")), key=place))
-    return Optimizer(rename(found.masters), rename(found.mean), rename(found.square), found.updates)
+    found = checkpoint.adam(sorted((x for x in checkpoint.weights if not x.endswith(".decay")), key=place))
+    return Adam(rename(found.masters), rename(found.mean), rename(found.square), found.updates)

@@ -18,7 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckpt.foreign.files import Span, Stored, Tensors, reading
+from ckpt.foreign.files import Span, Stored, Tensors
+from ckpt.index import reading
 from errors import require
 
 HEADER = 30  # bytes before the name of a zip's record; the last four give the lengths of the name and of extra fields
@@ -108,9 +109,8 @@ def read_torch(file: Span) -> tuple[Any, dict[str, Span]]:
         records = {}
         for entry in zipfile.ZipFile(_Window(file)).infolist():  # type: ignore[call-overload]
             require(entry.compress_type == zipfile.ZIP_STORED, f"{file.name} is a compressed zip; unzip it first")
-            start = (
-                entry.header_offset + HEADER + sum(struct.unpack("<HH", file.part(entry.header_offset + 26, 4).read()))
-            )
+            start = entry.header_offset + HEADER
+            start += sum(struct.unpack("<HH", file.part(start - 4, 4).read()))
             records[entry.filename.partition("/")[2]] = file.part(start, entry.file_size), entry.CRC
         unpickler = _Unpickler(io.BytesIO(records["data.pkl"][0].read()))
         unpickler.records = records

@@ -21,10 +21,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckpt.foreign.contents import Optimizer
-from ckpt.foreign.files import Files, Span, Stored, Tensors, reading
+from ckpt.boxes import box_at, overlap, shape_of, tiles, volume, whole_box, within
+from ckpt.foreign.contents import Adam
+from ckpt.foreign.files import Files, Span, Stored, Tensors
 from ckpt.foreign.pickles import read_torch, unpickle
-from ckpt.read import overlap, within
+from ckpt.index import reading
 from errors import UserError, require
 from parallel.shard import Box
 
@@ -45,24 +46,19 @@ class Chunked:
         return Chunked(self.name, self.shape[1:], self.dtype, chunks)
 
     def read(self, wanted: Box | None = None) -> Tensor:
-        wanted = wanted or tuple(slice(0, size) for size in self.shape)
-        values, found = torch.zeros(_sizes(wanted), dtype=self.dtype), 0
-        for box, span in self.chunks:
-            both = overlap(wanted, box)
-            if count := math.prod(_sizes(both)):
+        wanted = wanted or whole_box(self.shape)
+        parts = [overlap(wanted, box) for box, _ in self.chunks]
+        require(tiles(parts, wanted), f"the checkpoint does not hold each value of {self.name} once; copy it again")
+        values = torch.empty(shape_of(wanted), dtype=self.dtype)
+        for (box, span), part in zip(self.chunks, parts):
+            if volume(part):
                 with reading(span.name):
-                    values[within(wanted, both)] = read_torch(span)[0].load().reshape(_sizes(box))[within(box, both)]
-                found += count
-        require(found == values.numel(), f"the checkpoint does not hold each value of {self.name} once; copy it again")
+                    values[within(wanted, part)] = read_torch(span)[0].load().reshape(shape_of(box))[within(box, part)]
         return values
 
     @property
     def stored(self) -> Stored:
         return Stored(self.shape, self.dtype, self.read)
-
-
-def _sizes(box: Box) -> list[int]:
-    return [side.stop - side.start for side in box]
 
 
 class TorchDist:
@@ -79,10 +75,8 @@ class TorchDist:
         self.tensors: dict[str, Chunked] = {}
         for name, entry in index.state_dict_metadata.items():
             if hasattr(entry, "size") and "_extra_state" not in name:
-                chunks = [
-                    (tuple(slice(a, a + n) for a, n in zip(x.offsets, x.sizes)), self.spans[name, x.offsets])
-                    for x in sorted(entry.chunks, key=lambda x: x.offsets)
-                ]
+                in_order = sorted(entry.chunks, key=lambda x: x.offsets)
+                chunks = [(box_at(x.offsets, x.sizes), self.spans[name, x.offsets]) for x in in_order]
                 dtype = entry.properties.state[0]
                 whole = Chunked(name, entry.size, dtype if isinstance(dtype, torch.dtype) else None, chunks)
                 require(whole.stored.nbytes <= sum(x.size for _, x in chunks), f"{self.where} lacks chunks of {name}")
@@ -101,15 +95,15 @@ class TorchDist:
         state = state[0] if isinstance(state, list) else state
         return state.get("optimizer", state)
 
-    def optimizer(self, order: Sequence[str]) -> Optimizer:
+    def adam(self, order: Sequence[str]) -> Adam:
         """`order` names the trained weights as the model lists them."""
         state = self.optimizer_state()
         step = state.get("state", {}).get("common_step") or state["param_groups"][0]["step"]
         updates = int(step.load() if isinstance(step, Stored) else step)
         if any(".bucket_idx_" in name for name in self.tensors):
-            return Optimizer(*self._from_buckets(order), updates)
+            return Adam(*self._from_buckets(order), updates)
         masters = self._by_name("fp32_param") or self._by_name("param")
-        return Optimizer(masters, self._by_name("exp_avg"), self._by_name("exp_avg_sq"), updates)
+        return Adam(masters, self._by_name("exp_avg"), self._by_name("exp_avg_sq"), updates)
 
     def _by_name(self, kind: str) -> Tensors:
         found = {name: self.tensors.get(f"optimizer.state.{kind}.{name}") for name in self.weights}
@@ -142,7 +136,7 @@ class TorchDist:
                 flat = self.tensors[bucket + kind].read((slice(start, start + size),))
                 boxes = [box for box, _ in weight.chunks[tp_rank::tp]]  # a gated MLP gives a rank two
                 for box, values in zip(boxes, flat.chunk(len(boxes))):
-                    whole[box] = values.view(_sizes(box))
+                    whole[box] = values.view(shape_of(box))
             if kind == "param":
                 known = torch.equal(whole.to(weight.dtype), weight.read())
                 require(known, f"{self.where} has optimizer buckets in an order that hides {name}; {WAY_OUT}")
