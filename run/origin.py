@@ -64,6 +64,7 @@ def _resume(s: Settings, tokenizer: str, source: Source, checkpoint: Checkpoint)
     stored, way_out = checkpoint.index["settings"], "for a new run, choose another --experiment-dir"
     counts = {x.name: checkpoint.index["progress"][x.name] for x in fields(Progress) if x.name != "val_loss"}
     progress = Progress(**counts)
+    require(progress.samples <= sum(progress.segments), f"{source.path} counts more samples than its run had planned")
     for name in (x.name for x in (*fields(ModelSettings), *fields(FineTuneSettings))):
         then, now = stored.get(name, getattr(Settings, name)), getattr(s, name)
         require(

@@ -43,8 +43,9 @@ def configure(given: Mapping[str, Any]) -> tuple[Settings, Source | None]:
     config = flags.pop("config", None)
     from_file = read_mapping(config) if config else {}
     size, inherited = flags.pop("model_size", None), from_file.pop("model_size", None)
+    preset = _preset(size, "--model-size") if size else _preset(inherited, f"{config}: model_size")
     idle = {name: layer.pop(name) for layer in (from_file, flags) for name in nemo.NO_EFFECT if name in layer}
-    preset, own = _preset(size or inherited), _merge(_typed(from_file, config), _typed(flags))
+    own = _merge(_typed(from_file, config), _typed(flags))
     s = Settings(**_merge(preset, own))
     if source := source_of_weights(s):
         stated = _typed(source.settings | (source.job().settings if s.resume_from_path else {}), source.path)
@@ -98,14 +99,14 @@ def _merge(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
     return earlier | later
 
 
-def _preset(name: Any) -> dict[str, Any]:
+def _preset(value: Any, label: str) -> dict[str, Any]:
     """A file of configs/, over those that it builds on."""
-    if not name:
+    if (name := convert(value, str | None, label)) is None:
         return {}
-    key = str(name).lower().removeprefix("evo2-")
-    require(key in PRESETS, f"--model-size {name} is not a preset; choose from {', '.join(PRESETS)}")
-    values = read_mapping(PRESETS[key])
-    return _merge(_preset(values.pop("model_size", None)), _typed(values, PRESETS[key]))
+    key = name.lower().removeprefix("evo2-")
+    require(key in PRESETS, f"{label} {name} is not a preset; choose from {', '.join(PRESETS)}")
+    path, values = PRESETS[key], read_mapping(PRESETS[key])
+    return _merge(_preset(values.pop("model_size", None), f"{path}: model_size"), _typed(values, path))
 
 
 def read_mapping(path: str | Path) -> dict[str, Any]:

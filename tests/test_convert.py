@@ -4,20 +4,24 @@ import io
 import json
 import os
 import pickle
+import re
 import shutil
+import subprocess
 import tarfile
 import weakref
 import zipfile
 
 import pytest
 import torch
+import torch.nn.functional as F
 import yaml
-from harness import EVO2, GOLDEN, LLAMA, as_flags, assert_close, observe, on_ranks, ragged_dna, spelled_out
+from harness import EVO2, GOLDEN, LLAMA, ROOT, as_flags, assert_close, observe, on_ranks, ragged_dna, spelled_out
 from safetensors.torch import load_file, save_file
 from test_checkpoint_format import read_as_documented
 from test_golden import gpt_settings, known, ours
 
 import tools.convert
+import tools.score
 import train
 from ckpt.directory import find
 from ckpt.foreign import arc
@@ -186,6 +190,27 @@ def test_vortex_gives_its_logits_and_exports_back_equal(tmp_path, suffix):
     out = convert(model, tmp_path / f"out{suffix}", "--to", "vortex")
     assert_equal(torch.load(out, mmap=True) if suffix == ".pt" else load_file(out), load_file(VORTEX))
     assert_equal(tensors_of(convert(out, tmp_path / "again")), tensors_of(model))
+
+
+def test_the_documented_check_gives_nemos_loss(tmp_path, monkeypatch):
+    page = (ROOT / "docs" / "convert.md").read_text().partition("## Checking an installation")[2]
+    tiny, arcs = (text.replace("\\\n", "").splitlines() for text in re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
+    golden = load_file(HYENA / "model_arc.io.safetensors")
+    tokens = golden["tokens"][:, :52]
+    losses = [F.cross_entropy(x[:51], ids[1:]).item() for x, ids in zip(golden["logits"], tokens)]
+    (tmp_path / "tests").symlink_to(ROOT / "tests")
+    monkeypatch.chdir(tmp_path)
+    arguments = tiny[0].split()[2:]
+    tools.score.main(arguments)
+    got = float((tmp_path / "check.tsv").read_text().split()[-1])
+    assert got == pytest.approx(-losses[0], abs=1e-5) and f"`{got:.4f}`" in page
+
+    # The commands for Arc's weights, with the tiny model in their place.
+    rows = [f"{bytes(ids.tolist()).decode()},name,100%" for ids in tokens]
+    (tmp_path / "prompts.csv").write_text("\n".join(["Sequence,Name,Percent", *rows]))
+    subprocess.run(arcs[0], shell=True, check=True)
+    tools.score.main([arguments[0], "prompts.fa", *arguments[2:4], "--output", "arc.tsv"])
+    assert float(subprocess.check_output(arcs[2], shell=True)) == pytest.approx(sum(losses) / 2, abs=1e-4)
 
 
 def test_nemos_weights_export_as_bionemo_exports_them(tmp_path):

@@ -21,7 +21,7 @@ def settings(command, world_size=1):
     [
         b"lr: 3e-4\nadam_eps: 1e-08\nmax_steps: 1e3\nsharding: none\ncompile: no\n",
         b"\xef\xbb\xbf# a comment\r\n\r\nLR: '3E-4'\r\nadam-eps: .00000001\r\nmax_steps: 1_000\r\n"
-        b"sharding: None\r\ncompile: False",
+        b"sharding: None\r\ncompile: False\r\nmodel_size: null",
         "{lr: 0.0003, adam_eps: 1.0e-8, max_steps: 01000, sharding: NONE, compile: off}".encode("utf-16"),
     ],
 )
@@ -45,6 +45,8 @@ def test_files_and_flags_give_the_same(tmp_path, text):
         ("model:\n  hidden_size: 8", "model is not a setting"),
         ("lr: [1, 2]", "lr takes a single value"),
         ("- lr", "name: value"),
+        ("model_size: 1b.", "model_size 1b. is not a preset"),
+        ("lr: 1\nwd:\u00a02\nseed: 3", "not valid YAML.*plain spaces"),
         ("", "is empty"),
         ("lr: 1\n\twd: 2", "not valid YAML.*line 2"),
     ],
