@@ -34,15 +34,15 @@ THREADS = 8  # checksums and file calls release the interpreter lock, and a disk
 # Forms of JSON. An int is a count, a float is any finite number, and a tuple lists choices. The key "*" stands for
 # every key, and one that ends in "?" may be absent.
 SLICE = {"file": str, "key": str, "offset": [int], "shape": [int], "crc32": int}
-STORAGE: dict[str, Any] = {
+STORAGE: dict[str, Any] = {  # enough to read the tensors
     "files": {"*": {"size": int, "header_size": int, "header_crc32": int}},
     "tensors": {"*": {"shape": [int], "dtype": tuple(DTYPES), "slices": [SLICE]}},
 }
 SCALER = {"scale": float, "clean_steps": int, "allowance": float, "futile_steps": int, "skipped": bool}
-RUN = STORAGE | {
+PROGRESS = {"step": int, "samples": int, "segments": [int], "validation_samples": int, "data_fingerprint": str}
+RUN = STORAGE | {  # enough to use the model, and to resume
     "settings": {"global_batch_size": int, "ckpt_save_optimizer": bool, "lora_dim?": int, "lora_alpha?": float},
-    "progress": dict.fromkeys(("step", "samples", "validation_samples"), int)
-    | {"segments": [int], "data_fingerprint": str, "val_loss?": float},
+    "progress": PROGRESS | {"val_loss?": float},
     "counters": {"adam_updates": int, "scaler?": SCALER},
     "tokenizer?": str,
     "base?": {"paths": [str], "tensors": [str], "fingerprint": int},

@@ -44,6 +44,11 @@ class Checkpoint:
         """Fill each slice's values."""
         boxes, header, buffers = cache(self._boxes), cache(self._header), threading.local()
         jobs: dict[tuple[str, int], list[Slice]] = defaultdict(list)  # a stored slice, and who wants some of it
+        for target in wanted:
+            self._require(self.shapes.get(target.name) == target.shape, f"has no {target.name} {list(target.shape)}")
+            for number, box in enumerate(boxes(target.name)):
+                if volume(overlap(target.box, box)):
+                    jobs[target.name, number].append(target)
 
         def load(name: str, number: int) -> None:
             entry, box = self.tensors[name], boxes(name)[number]
@@ -60,11 +65,6 @@ class Checkpoint:
                 both = overlap(target.box, box)
                 target.values[within(target.box, both)] = values[within(box, both)]
 
-        for target in wanted:
-            self._require(self.shapes.get(target.name) == target.shape, f"has no {target.name} {list(target.shape)}")
-            for number, box in enumerate(boxes(target.name)):
-                if volume(overlap(target.box, box)):
-                    jobs[target.name, number].append(target)
         with ThreadPoolExecutor(THREADS) as threads:
             list(threads.map(lambda job: load(*job), jobs))
 

@@ -14,7 +14,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -30,20 +29,14 @@ class RankFile:
     def __init__(self, slices: Sequence[Slice]) -> None:
         pieces = (piece for whole in slices for piece in _cut(whole))
         self.slices = sorted(pieces, key=lambda piece: -piece.values.itemsize)  # keeps every slice aligned
-        spans = list(pairwise([0, *accumulate(piece.values.nbytes for piece in self.slices)]))
-        entries = {
-            _key(piece): {"dtype": DTYPE_NAMES[piece.values.dtype], "shape": piece.values.shape, "data_offsets": span}
-            for piece, span in zip(self.slices, spans)
-        }
-        text = json.dumps(entries).encode()
-        text += b" " * (-(8 + len(text)) % PAGE)
-        self.header = len(text).to_bytes(8, "little") + text
-        self.size = len(self.header) + sum(piece.values.nbytes for piece in self.slices)
+        self.header = safetensors_header({_key(piece): piece.values for piece in self.slices}, PAGE, {})
+        sizes = [piece.values.nbytes for piece in self.slices]
+        self.size = len(self.header) + sum(sizes)
 
         memory = mmap.mmap(-1, self.size + -self.size % PAGE, mmap.MAP_PRIVATE)
         memory[: len(self.header)] = self.header
         self.image = torch.frombuffer(memory, dtype=torch.uint8)
-        self.places = [self.image[len(self.header) + start : len(self.header) + stop] for start, stop in spans]
+        _, *self.places = self.image[: self.size].split([len(self.header), *sizes])
         self.gpu = next((piece.values.device for piece in self.slices if piece.values.is_cuda), None)
         self.stream = torch.cuda.Stream(self.gpu) if self.gpu else None
         if self.gpu and hasattr(mmap, "MADV_HUGEPAGE"):
@@ -103,6 +96,18 @@ class RankFile:
             slices.append((piece.name, piece.shape, DTYPE_NAMES[piece.values.dtype], stored))
         about = {"size": self.size, "header_size": len(self.header), "header_crc32": zlib.crc32(self.header)}
         return {"files": {path.name: about}, "slices": slices}
+
+
+def safetensors_header(tensors: dict[str, Any], multiple: int, metadata: dict[str, str]) -> bytes:
+    """For tensors that follow it back to back, padded to a multiple of so many bytes."""
+    entries: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    start = 0
+    for name, x in tensors.items():
+        entries[name] = {"dtype": DTYPE_NAMES[x.dtype], "shape": x.shape, "data_offsets": [start, start + x.nbytes]}
+        start += x.nbytes
+    text = json.dumps(entries).encode()
+    text += b" " * (-(8 + len(text)) % multiple)
+    return len(text).to_bytes(8, "little") + text
 
 
 def _cut(whole: Slice) -> Iterator[Slice]:

@@ -14,14 +14,14 @@ import tarfile
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 from torch import Tensor
 
-from ckpt.index import DTYPE_NAMES, DTYPES, reading
+from ckpt.index import DTYPES, reading
+from ckpt.write import safetensors_header
 from errors import require
 
 LARGEST_DESCRIPTION = 2**31  # bytes of anything that is not a tensor; the index of a job on many GPUs is large
@@ -122,13 +122,7 @@ def read_safetensors(file: Span) -> tuple[Tensors, dict[str, str]]:
 
 def write_safetensors(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
     tensors = dict(sorted(tensors.items(), key=lambda item: -(item[1].dtype or torch.uint8).itemsize))  # all aligned
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"} | metadata}
-    for (name, x), stop in zip(tensors.items(), accumulate(x.nbytes for x in tensors.values())):
-        assert x.dtype
-        header[name] = {"dtype": DTYPE_NAMES[x.dtype], "shape": x.shape, "data_offsets": [stop - x.nbytes, stop]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+        file.write(safetensors_header(tensors, 8, {"format": "pt"} | metadata))
         for x in tensors.values():
             file.write(x.data())

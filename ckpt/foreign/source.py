@@ -17,7 +17,7 @@ from model.lora import FineTuneSettings
 from model.settings import ModelSettings
 
 FORMATS = "a Plait, Hugging Face or torch_dist folder, a .nemo, or a .pt or .safetensors of Vortex, Savanna or NeMo"
-NEWER_SETTINGS = {"fp8_hyena_projection"}  # of the model: an early checkpoint lacks them, and means their defaults
+SINCE_ADDED = {"fp8_hyena_projection": False}  # model settings that an early checkpoint lacks, and what it means
 
 
 def open_source(path: Path, above: tuple[Path, ...] = ()) -> Source:
@@ -34,6 +34,7 @@ def open_source(path: Path, above: tuple[Path, ...] = ()) -> Source:
 
 
 def _own(folder: Path, above: tuple[Path, ...]) -> Source:
+    """A LoRA checkpoint reads as the merged model."""
     checkpoint = Checkpoint(folder, RUN)
     index, stored = checkpoint.index, checkpoint.index["settings"]
 
@@ -44,7 +45,7 @@ def _own(folder: Path, above: tuple[Path, ...]) -> Source:
             if name.startswith(prefix)
         }
 
-    model = {x.name: stored[x.name] for x in fields(ModelSettings) if x.name in stored or x.name not in NEWER_SETTINGS}
+    model = {x.name: (SINCE_ADDED | stored)[x.name] for x in fields(ModelSettings)}
     source = Source(part(WEIGHTS), model, index.get("tokenizer"), own=checkpoint)
     if source.tokenizer is not None:
         require(json.loads(source.tokenizer)["kind"] in ("bytes", "bpe"), f"{folder} has an unknown kind of tokenizer")
