@@ -60,7 +60,7 @@ def time_prepare(folder: Path) -> None:
         write_fasta(folder / "input.fa", records, bases)
         command = [sys.executable, "-c", PREPARE, str(folder / "input.fa"), "--output", str(folder / "out"), *options]
         result = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-1]
-        print(f"prepare {records:,} x {bases:,} bases{', split, both strands' * bool(options)}".ljust(64) + result)
+        print(f"prepare {records:,} x {bases:,}{', split, both strands' if options else ''}".ljust(64) + result)
 
 
 def time_index(folder: Path) -> None:

@@ -7,4 +7,5 @@ order, blend        which window of which file is sample i
 corpus, loader      the samples of a run; a rank's micro-batches, read ahead
 dna                 Evo2's loss weights
 records, tokenizer, prepare, genome, cache    raw FASTA, text and JSONL into token files, once
+yaml_file, variants the other files that users write: YAML, and VCF for scoring
 """

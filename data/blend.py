@@ -9,18 +9,16 @@ Cost: items * files operations, and a byte or two per item.
 
 import math
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from data.cache import cached_arrays, digest
+from data.cache import cached_arrays
 from data.indexed import Sequences
 from data.order import Seed, Windows, shuffled_windows
 
 BLOCK = 1024
 RUN_UP = 64  # items walked before a block, to let a guess settle
-WORTH_CACHING = 2**18  # items
 
 
 @dataclass(frozen=True)
@@ -57,10 +55,7 @@ def blended_windows(
         components = [shuffled_windows(part, seq_length, size, seed, cache) for part, size in zip(parts, sizes)]
         length = sum(targets)
     shares = shares / shares.sum()  # with weights, a second time as in Megatron: the last bit breaks ties
-    build = partial(build_blend, shares, length)
-    if length < WORTH_CACHING:
-        return Blend(components, length, *build())
-    arrays = cached_arrays(cache / f"blend-{digest(shares, length)}", ["choices", "counts"], build)
+    arrays = cached_arrays(cache / "blend", ["choices", "counts"], length, build_blend, shares, length)
     return Blend(components, length, *arrays)
 
 

@@ -12,12 +12,14 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
 from errors import UserError
 
 VERSION = 1  # raise it when the same key would give other content
+WORTH_CACHING = 2**18  # array elements; fewer are built in a few milliseconds
 
 
 def cached(entry: Path, build: Callable[[Path], object]) -> Path:
@@ -25,30 +27,26 @@ def cached(entry: Path, build: Callable[[Path], object]) -> Path:
     entry = entry.with_name(f"{entry.name}-v{VERSION}")
     if entry.is_dir():
         return entry
-    drafts = f"{entry.name}.{socket.gethostname()}.draft"  # by host, since some file systems lock within a host only
+    drafts = entry.parent / f"drafts-{os.getuid()}"  # a folder of their own is quick to search
+    prefix = f"{entry.name}.{socket.gethostname()}."  # by host, since some file systems lock within a host only
     try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
+        drafts.mkdir(parents=True, exist_ok=True)
         with open(f"{entry}.lock", "a") as lock:
             with suppress(OSError):  # where there are no locks at all, every rank builds and the first rename wins
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                for debris in entry.parent.glob(f"{drafts}-*"):
+                for debris in drafts.glob(f"{prefix}*"):
                     shutil.rmtree(debris)
             if not entry.is_dir():
-                publish(entry.with_name(f"{drafts}-{os.urandom(4).hex()}"), entry, build)
+                with TemporaryDirectory(prefix=prefix, dir=drafts) as scratch:
+                    draft = Path(scratch, entry.name)  # unlike `scratch`, other users can read it
+                    draft.mkdir()
+                    build(draft)
+                    flush_files(draft)
+                    draft.rename(entry)
     except OSError as error:
         if not entry.is_dir():
             raise UserError(f"cannot write the cache {entry.parent}: {error}; move it by --index-mapping-dir") from None
     return entry
-
-
-def publish(draft: Path, entry: Path, build: Callable[[Path], object]) -> None:
-    draft.mkdir()
-    try:
-        build(draft)
-        flush_files(draft)
-        draft.rename(entry)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def flush_files(folder: Path) -> None:
@@ -58,14 +56,16 @@ def flush_files(folder: Path) -> None:
             os.fsync(file.fileno())
 
 
-def cached_arrays(entry: Path, names: list[str], build: Callable[[], tuple[np.ndarray, ...]]) -> list[np.ndarray]:
-    """The arrays that `build` returns, memory-mapped, so that the ranks of a machine share one copy."""
+def cached_arrays(stem: Path, names: list[str], size: int, build: Callable, *recipe: object) -> list[np.ndarray]:
+    """The arrays of `build(*recipe)`. Large ones are memory-mapped, so that the ranks of a machine share one copy."""
+    if size < WORTH_CACHING:
+        return build(*recipe)
 
     def save(folder: Path) -> None:
-        for name, array in zip(names, build()):
+        for name, array in zip(names, build(*recipe)):
             np.save(folder / f"{name}.npy", array)
 
-    folder = cached(entry, save)
+    folder = cached(Path(f"{stem}-{digest(*recipe)}"), save)
     try:
         return [np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r", allow_pickle=False)) for name in names]
     except (OSError, EOFError, ValueError) as error:

@@ -7,14 +7,15 @@ sample. It refuses, before the first step, whatever would make that rule or a va
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from pathlib import Path
 
 import numpy as np
 
 from data import dna
-from data.blend import blended_windows
+from data.blend import Blend, blended_windows
 from data.cache import digest, excerpt
 from data.indexed import Sequences
+from data.order import Windows
 from data.parts import Part, open_splits
 from data.settings import DataSettings
 from data.sources import SPLITS
@@ -24,7 +25,7 @@ from errors import UserError, require
 
 @dataclass(frozen=True)
 class LossRule:
-    """How a window becomes a sample; see `loader.make_batch`."""
+    """How a window becomes a sample; see `loader.make_batch`. Stored fingerprints hash its repr, so keep that."""
 
     eod: int = 0
     dna: bool = False
@@ -35,10 +36,24 @@ class LossRule:
     reset_attention: bool = False
 
 
-class Order(Protocol):
-    def __len__(self) -> int: ...
+@dataclass(frozen=True)
+class RandomWindows:
+    """--mock-data, drawn as NeMo draws it."""
 
-    def read(self, index: int) -> tuple[np.ndarray, str]: ...
+    seq_length: int
+    vocab_size: int
+    split: int
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def read(self, index: int) -> tuple[np.ndarray, str]:
+        random = np.random.default_rng([index, self.split] if self.split else index)
+        return random.integers(self.vocab_size, size=self.seq_length + 1), "the mock data"
+
+
+Order = Windows | Blend | RandomWindows
 
 
 @dataclass(frozen=True)
@@ -108,21 +123,11 @@ def open_corpus(
             check_eod(part.sequences, tokenizer.eod)
 
     def samples(split: int, segments: Sequence[int]) -> Samples:
-        parts = splits[split]
-        weights = [part.weight for part in parts if part.weight] or None
-
-        @functools.lru_cache(len(segments) + 2)
-        def order(segment: int, lap: int) -> Order:
-            if settings.mock_data:
-                return MockOrder(seq_length, vocab_size, split, sum(segments[:segment]), segments[segment])
-            own_seed = (seed, segment, lap) if segment or lap else seed
-            files = [part.sequences for part in parts]
-            return blended_windows(files, weights, seq_length, segments[segment], own_seed, settings.cache_dir)
-
-        if not settings.mock_data:
-            check_size(settings, SPLITS[split], parts, seq_length)
-        for segment in np.flatnonzero(segments).tolist():
-            order(segment, 0)  # now, and not in the middle of training
+        if settings.mock_data:
+            windows = RandomWindows(seq_length, vocab_size, split, sum(segments))
+            return Samples([len(windows)], lambda segment, lap: windows, vocab_size, rule, settings.workers)
+        check_size(settings, SPLITS[split], splits[split], seq_length)
+        order = orders(splits[split], tuple(segments), seq_length, seed, settings.cache_dir)
         return Samples(tuple(segments), order, vocab_size, rule, settings.workers)
 
     validation = samples(1, [validation_samples]) if validation_samples else None
@@ -138,20 +143,20 @@ def open_corpus(
     )
 
 
-@dataclass(frozen=True)
-class MockOrder:
-    seq_length: int
-    vocab_size: int
-    split: int
-    first: int
-    length: int
+def orders(
+    parts: list[Part], segments: Sequence[int], seq_length: int, seed: int, cache: Path
+) -> Callable[[int, int], Order]:
+    """The order of each segment and lap. The very first has the run's own seed, and so is Megatron's."""
+    files, weights = [part.sequences for part in parts], [part.weight for part in parts if part.weight]
 
-    def __len__(self) -> int:
-        return self.length
+    @functools.lru_cache(len(segments) + 2)
+    def order(segment: int, lap: int) -> Order:
+        own_seed = (seed, segment, lap) if segment or lap else seed
+        return blended_windows(files, weights or None, seq_length, segments[segment], own_seed, cache)
 
-    def read(self, index: int) -> tuple[np.ndarray, str]:
-        random = np.random.default_rng([self.first + index, self.split] if self.split else self.first + index)
-        return random.integers(self.vocab_size, size=self.seq_length + 1), "the mock data"
+    for segment in np.flatnonzero(segments).tolist():
+        order(segment, 0)  # now, and not in the middle of training
+    return order
 
 
 def wants_dna_loss(settings: DataSettings, parts: list[Part], hyena: bool) -> bool:
@@ -172,7 +177,7 @@ def wants_dna_loss(settings: DataSettings, parts: list[Part], hyena: bool) -> bo
 
 def check_eod(file: Sequences, eod: int) -> None:
     """Masks and resets would silently go by the wrong token if the file came from another tokenizer."""
-    lasts = [int(file[index][-1]) for index in range(min(len(file), 100)) if len(file[index])]
+    lasts = [file[index][-1].item() for index in range(min(len(file), 100)) if len(file[index])]
     if len(lasts) >= 10 and len(set(lasts)) == 1 and lasts[0] not in (eod, dna.PAD):
         raise UserError(
             f"the documents of {file.name} end in id {lasts[0]}, but the tokenizer's end-of-document id is {eod}; "

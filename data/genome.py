@@ -5,6 +5,7 @@ Each is a step from chunks of bytes to chunks of bytes, so a record of any lengt
 
 import itertools
 import random
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -45,8 +46,9 @@ def read_lineage(ranks: object, where: str) -> Lineage:
     for key, name in ranks.items():
         rank = key.lower().replace("class", "clazz")
         require(rank in RANKS, f"{where}: {key} is not a rank; use {', '.join(RANKS)}")
-        require("|" not in name, f"{where}: {key} must be a name without '|', not {name}")
-        lineage[RANKS.index(rank)] = None if name.strip().lower() in ("", "~", "null") else name.strip()
+        name = unicodedata.normalize("NFKC", name).strip()  # a no-break space would give the same name other tokens
+        require(name.isprintable() and "|" not in name, f"{where}: {key} must be printable, without '|', not {name!r}")
+        lineage[RANKS.index(rank)] = None if name.lower() in ("", "~", "null") else name
     require(len(tag(lineage)) <= dna.LONGEST_TAG, f"{where}: the tag has over {dna.LONGEST_TAG} bytes; shorten it")
     return lineage
 
@@ -66,28 +68,35 @@ def has_nnn(stretch: Stretch) -> bool:
 
 @dataclass(kw_only=True)
 class Recipe:
-    """How a stretch of a record becomes documents. The fields are `prepare`'s options of the same names."""
+    """How stretches of records become documents. The fields are `prepare`'s options of the same names."""
 
-    eod: bytes  # empty when none is appended
-    rng: random.Random
-    random_reverse_complement: float
-    embed_reverse_complement: bool
-    force_uppercase: bool
-    transcribe: str | None
-    random_lineage_dropout: float
-    prompt_spacer_length: int
-    enforce_sample_length: int | None
+    append_eod: bool = True
+    random_reverse_complement: float = 0.0
+    embed_reverse_complement: bool = False
+    force_uppercase: bool = False
+    transcribe: str | None = None
+    random_lineage_dropout: float = 0.0
+    prompt_spacer_length: int = 131072
+    enforce_sample_length: int | None = None
+    seed: int = 1234
     lineages: list[Lineage | None] = field(default_factory=list)  # of each record, if there is a taxonomy
 
-    def documents(self, stretch: Stretch) -> Iterator[Iterable[bytes]]:
-        flipped = self.rng.random() < self.random_reverse_complement
-        for reverse in (flipped, not flipped) if self.embed_reverse_complement else (flipped,):
-            chunks = self.strand(stretch, reverse)
-            if self.lineages and (lineage := self.lineages[stretch.record]):
-                kept = [None if self.rng.random() < self.random_lineage_dropout else name for name in lineage]
-                chunks = tagged(chunks, tag(kept), self.prompt_spacer_length)
-            chunks = itertools.chain(chunks, [self.eod])
-            yield padded(chunks, self.enforce_sample_length, stretch.record) if self.enforce_sample_length else chunks
+    def __post_init__(self) -> None:
+        self.rng = random.Random(self.seed)
+
+    def documents(self, stretches: Iterable[Stretch], eod: bytes) -> Iterator[Iterable[bytes]]:
+        for stretch in stretches:
+            flipped = self.rng.random() < self.random_reverse_complement
+            for reverse in (flipped, not flipped) if self.embed_reverse_complement else (flipped,):
+                chunks = self.strand(stretch, reverse)
+                if self.lineages and (lineage := self.lineages[stretch.record]):
+                    kept = [None if self.rng.random() < self.random_lineage_dropout else name for name in lineage]
+                    chunks = tagged(chunks, tag(kept), self.prompt_spacer_length)
+                if self.append_eod:
+                    chunks = itertools.chain(chunks, [eod])
+                if self.enforce_sample_length:
+                    chunks = padded(chunks, self.enforce_sample_length, stretch.record)
+                yield chunks
 
     def strand(self, stretch: Stretch, reverse: bool) -> Iterator[bytes]:
         for chunk in stretch.chunks(backwards=reverse):

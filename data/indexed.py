@@ -64,6 +64,7 @@ def read_pair(prefix: Path, name: str | None = None) -> Sequences:
             "one of them is cut short or damaged, so copy or prepare them again",
         )
     tokens = np.frombuffer(data, DTYPES[code], len(data) // width)
+    require((tokens[:4096] == tokens[:4096].round()).all(), f"{prefix}.bin holds fractions, so it is not a token file")
     return Sequences(name or f"{prefix}.bin", tokens, offsets, lengths)
 
 

@@ -8,16 +8,13 @@ Cost: 16 bytes per sequence and epoch, and 8 per window, built once and then map
 
 import os
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from data.cache import cached_arrays, digest
+from data.cache import cached_arrays
 from data.indexed import Sequences
 from errors import require
-
-WORTH_CACHING = 2**22  # bytes; a smaller index is built in a few milliseconds
 
 Seed = int | tuple[int, ...]
 
@@ -53,23 +50,18 @@ def shuffled_windows(sequences: Sequences, seq_length: int, requested: int | Non
     early_windows = ((epochs - 1) * tokens - 1) // seq_length
     apart = epochs > 1 and (requested or 0) - early_windows < int(0.8 * ((tokens - 1) // seq_length))
 
-    size = 16 * epochs * len(sequences) + 8 * windows
+    size = 2 * epochs * len(sequences) + windows  # int64 numbers
     require(
-        size <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
-        f"the order of {windows:,} samples over {epochs:,} epochs of {sequences.name} takes {size / 2**30:,.0f} GiB, "
+        8 * size <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        f"the order of {windows:,} samples over {epochs:,} epochs of {sequences.name} takes {size / 2**27:,.0f} GiB, "
         "more than this machine's memory; lower --max-steps, and raise it when you resume",
     )
     recipe = (sequences.lengths, epochs, windows, early_windows if apart else None, seed)
-    build = partial(build_order, *recipe)
-    if size < WORTH_CACHING:
-        return Windows(sequences, seq_length, *build())
-    arrays = cached_arrays(cache / f"order-{digest(*recipe)}", ["stream", "ends", "shuffle"], build)
+    arrays = cached_arrays(cache / "order", ["stream", "ends", "shuffle"], size, build_order, *recipe)
     return Windows(sequences, seq_length, *arrays)
 
 
-def build_order(
-    lengths: np.ndarray, epochs: int, windows: int, early_windows: int | None, seed: Seed
-) -> tuple[np.ndarray, ...]:
+def build_order(lengths: np.ndarray, epochs: int, windows: int, early_windows: int | None, seed: Seed) -> list:
     random = np.random.RandomState(seed)  # NumPy promises that this generator's shuffles never change
     stream = np.tile(np.arange(len(lengths), dtype=np.int64), epochs)
     shuffle = np.arange(windows, dtype=np.int64)
@@ -80,4 +72,4 @@ def build_order(
     for stretch in stretches:
         random.shuffle(stretch)
     ends = lengths.astype(np.int64)[stream]
-    return stream, np.cumsum(ends, out=ends), shuffle
+    return [stream, np.cumsum(ends, out=ends), shuffle]

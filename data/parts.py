@@ -4,6 +4,7 @@ Cost: a pass over each index and an excerpt of each .bin. Raw files are prepared
 """
 
 import hashlib
+import itertools
 import resource
 import sysconfig
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ import numpy as np
 
 from data.cache import cached, digest, excerpt
 from data.indexed import Sequences, map_file, read_pair
-from data.prepare import split_by_tokens, tokenize, write_pair
+from data.prepare import read_stretches, split_by_tokens, tokenize, write_pair
 from data.records import file_format
 from data.settings import DataSettings
 from data.sources import SPLITS, Source, parse_data_path, parse_split, read_blend
@@ -69,11 +70,13 @@ def open_pair(source: Source, shares: list[float]) -> list[Part]:
 def open_raw(source: Source, shares: list[float], settings: DataSettings, tokenizer: Tokenizer) -> list[Part]:
     def build(folder: Path) -> None:
         records = tokenize(source.paths, tokenizer, settings.json_key, folder / "records")
-        for split, spans in zip(SPLITS, split_by_tokens(records.whole(), shares)):
-            write_pair(folder / split, records, spans, records.as_document)
-        with open(records.path, "rb") as file:
+        for split, spans in zip(SPLITS, split_by_tokens(records, shares)):
+            stretches = read_stretches(folder / "records", tokenizer.dtype, spans, f"writing {split}")
+            documents = (itertools.chain(stretch.chunks(), [tokenizer.packed_eod]) for stretch in stretches)
+            write_pair(folder / split, tokenizer.dtype, documents)
+        with open(folder / "records", "rb") as file:
             (folder / "digest").write_text(hashlib.file_digest(file, "sha256").hexdigest())
-        records.path.unlink()
+        (folder / "records").unlink()
 
     def stamp(path: Path) -> tuple:
         """Any edit moves the change time. The excerpt catches one made within a tick of the file system's clock."""
@@ -93,8 +96,7 @@ def open_builtin(tokenizer: Tokenizer, shares: list[float]) -> list[Part]:
     """The top-level modules of the standard library, a document each."""
     paths = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     require(paths, "this Python has no source of its standard library to learn from; give --data-path")
-    eod = np.array(tokenizer.eod, tokenizer.dtype).tobytes()
-    documents = [tokens + eod for tokens in tokenizer.pack([path.read_bytes() for path in paths])]
+    documents = [tokens + tokenizer.packed_eod for tokens in tokenizer.pack([path.read_bytes() for path in paths])]
     sizes = np.array([len(document) for document in documents], np.int64)
     tokens = np.frombuffer(b"".join(documents), tokenizer.dtype)
     file = Sequences("Python's standard library", tokens, np.cumsum(sizes) - sizes, sizes // tokens.itemsize)

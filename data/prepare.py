@@ -3,7 +3,8 @@
 The first pass tokenizes each record into one .bin, which is the result unless there is more to do. The second
 copies stretches of it into a pair per split, through the options of `genome.py`. It knows every length, so it can
 split by tokens, and it can read a record backwards.
-Cost: disk for the tokens twice over, and about 100 bytes of memory per record.
+Stretches are listed as spans: an array [n, 3] of the record's number, and of its first token and its end in that .bin.
+Cost: disk for the tokens twice over, and under 200 bytes of memory per record.
 """
 
 import itertools
@@ -40,37 +41,13 @@ class Stretch:
             yield chunk[::-1] if backwards else chunk
 
 
-@dataclass
-class Records:
-    """The first pass's result: each record's tokens, and an end-of-document token after each."""
-
-    path: Path
-    dtype: np.dtype
-    eod: bytes
-    lengths: np.ndarray  # [records], without the end-of-document token
-
-    def stretches(self, spans: np.ndarray) -> Iterator[Stretch]:  # spans: [n, 3] of record, first token, end
-        offsets = np.cumsum(self.lengths + 1) - (self.lengths + 1)
-        places = (offsets[spans[:, :1]] + spans[:, 1:]) * self.dtype.itemsize  # [n, 2]
-        with open(self.path, "rb") as file:
-            for record, start, stop in zip(spans[:, 0].data, places[:, 0].data, places[:, 1].data):
-                yield Stretch(file.fileno(), record, start, stop)
-
-    def whole(self) -> np.ndarray:
-        return np.stack([np.arange(len(self.lengths)), np.zeros_like(self.lengths), self.lengths], axis=1)
-
-    def as_document(self, stretch: Stretch) -> Iterable[Iterable[bytes]]:
-        return [itertools.chain(stretch.chunks(), [self.eod])]
-
-
 def tokenize(
     paths: Sequence[Path], tokenizer: Tokenizer, json_key: str, output: Path, on_record: Callable | None = None
-) -> Records:
-    """The first pass. `on_record` is told each record's name."""
-    eod = np.array(tokenizer.eod, tokenizer.dtype).tobytes()
-    sizes = array("q")  # in bytes
+) -> np.ndarray:
+    """The first pass. Returns the records' spans, between which lie the end-of-document tokens."""
+    eod, sizes = tokenizer.packed_eod, array("q")  # in bytes
     with open(output, "wb", BATCH) as file, progress_bar("reading", sum(map(os.path.getsize, paths))) as bar:
-        for batch in read_batches(paths, json_key, bar.update):
+        for batch, read in itertools.chain.from_iterable(read_batches(path, json_key) for path in paths):
             for (name, _), tokens in zip(batch, tokenizer.pack([text for _, text in batch])):
                 if name is not None:
                     if sizes:
@@ -79,14 +56,17 @@ def tokenize(
                         on_record(name)
                     sizes.append(0)
                 sizes[-1] += file.write(tokens)
+            bar.update(read)
         file.write(eod)
-    return Records(output, tokenizer.dtype, eod, np.array(sizes, np.int64) // tokenizer.dtype.itemsize)
+    lengths = np.asarray(sizes) // tokenizer.dtype.itemsize
+    stops = np.cumsum(lengths + 1) - 1
+    return np.stack([np.arange(len(lengths)), stops - lengths, stops], axis=1)
 
 
 def split_by_tokens(records: np.ndarray, shares: list[float]) -> list[np.ndarray]:  # [n, 3] -> [n_i, 3] per split
     """Cut each long record in the given shares, and deal out the short ones whole, from all over the input."""
-    numbers, _, lengths = records.T
-    edges = np.cumsum([0, *shares])
+    numbers, starts, stops = records.T
+    lengths, edges = stops - starts, np.cumsum([0, *shares])
     smallest_split = min(share for share in shares if share) * lengths.sum()
     is_long = lengths > min(LONG_RECORD, smallest_split / 4)
 
@@ -100,24 +80,25 @@ def split_by_tokens(records: np.ndarray, shares: list[float]) -> list[np.ndarray
 
     splits = []
     for split in range(len(shares)):
-        start, stop = (np.rint(edge * lengths).astype(np.int64) for edge in edges[split : split + 2])
-        spans = np.stack([numbers, np.where(is_long, start, 0), np.where(is_long, stop, lengths)], axis=1)
+        start, stop = (starts + np.rint(edge * lengths).astype(np.int64) for edge in edges[split : split + 2])
+        spans = np.stack([numbers, np.where(is_long, start, starts), np.where(is_long, stop, stops)], axis=1)
         splits.append(spans[np.where(is_long, start < stop, owners == split)])
     return splits
 
 
-def write_pair(
-    prefix: Path, records: Records, spans: np.ndarray, documents: Callable[[Stretch], Iterable[Iterable[bytes]]]
-) -> np.ndarray:
-    """The second pass. `documents` turns a stretch into documents, each in chunks. Returns their lengths."""
-    sizes = array("q")
-    total = int((spans[:, 2] - spans[:, 1]).sum()) * records.dtype.itemsize
-    with open(f"{prefix}.bin", "wb", BATCH) as file, progress_bar(f"writing {prefix.name}", total) as bar:
-        for stretch in records.stretches(spans):
-            sizes.extend(sum(map(file.write, chunks)) for chunks in documents(stretch))
-            bar.update(stretch.stop - stretch.start)
-    lengths = np.array(sizes, np.int64) // records.dtype.itemsize
-    write_index(Path(f"{prefix}.idx"), records.dtype, lengths)
+def read_stretches(path: Path, dtype: np.dtype, spans: np.ndarray, label: str) -> Iterator[Stretch]:
+    starts, stops = spans[:, 1] * dtype.itemsize, spans[:, 2] * dtype.itemsize
+    with open(path, "rb") as file, progress_bar(label, int((stops - starts).sum())) as bar:
+        for record, start, stop in zip(spans[:, 0].data, starts.data, stops.data):  # `.data` yields Python's integers
+            yield Stretch(file.fileno(), record, start, stop)
+            bar.update(stop - start)
+
+
+def write_pair(prefix: Path, dtype: np.dtype, documents: Iterable[Iterable[bytes]]) -> np.ndarray:
+    """The second pass. Each document comes in chunks. Returns their lengths."""
+    with open(f"{prefix}.bin", "wb", BATCH) as file:
+        lengths = np.fromiter((sum(map(file.write, chunks)) for chunks in documents), np.int64) // dtype.itemsize
+    write_index(Path(f"{prefix}.idx"), dtype, lengths)
     return lengths
 
 

@@ -11,25 +11,31 @@ import json
 import lzma
 import re
 import string
+import sys
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
+import numpy as np
+
+from data.dna import looks_like_dna
 from errors import UserError, require
 
 Piece = tuple[str | None, bytes]
 
 BLOCK = 2**18  # characters read at a time
 BATCH = 2**21  # bytes handed on at a time
+LONGEST_HEADER = 2**20  # characters
 LONGEST_LINE = 2**28  # characters in a JSONL line, which has to be parsed whole
 DECOMPRESS: dict[str, Callable] = {".gz": gzip.open, ".bgz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 FASTA_SUFFIXES = {".fa", ".fasta", ".fna", ".fas", ".ffn", ".frn", ".faa", ".fsa", ".mfa"}
 JSONL_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 OTHER_FORMATS = {".fastq", ".fq", ".gb", ".gbk", ".gbff", ".fai", ".bin", ".idx", ".parquet", ".zip", ".zst", ".tar"}
 FASTA_LETTERS = (string.ascii_letters + "-*.@#").encode()
-LETTER_OR_ZERO = bytes(byte if byte in FASTA_LETTERS else 0 for byte in range(256))
+STRANGERS_TO_ZERO = bytes(byte if byte in FASTA_LETTERS + b">" else 0 for byte in range(256))
+SAVE_AS = "save it as UTF-8 (if it is compressed, end its name in .gz, .bz2 or .xz)"
 
 
 def file_format(path: Path) -> str:
@@ -54,74 +60,79 @@ def open_text(path: Path, errors: str) -> Iterator[tuple[TextIO, BinaryIO]]:
             with io.TextIOWrapper(decompress(raw) if decompress else raw, "utf-8-sig", errors) as file:
                 yield file, raw
     except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
+        raise UserError(f"{path} is not UTF-8 text ({error.reason}); {SAVE_AS}") from None
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise UserError(f"cannot read {path}: {error}") from None
 
 
-def read_batches(paths: Sequence[Path], json_key: str, progress: Callable[[int], object]) -> Iterator[list[Piece]]:
-    """The pieces of all files. `progress` is told how many more bytes of them have been read."""
-    for path in paths:
-        kind = file_format(path)
-        with open_text(path, errors="replace" if kind == "fasta" else "strict") as (file, raw):  # headers go unused
-            if kind == "jsonl":
-                pieces = jsonl_pieces(file, path, json_key)
-            else:
-                pieces = fasta_pieces(file, path) if kind == "fasta" else text_pieces(file, path)
-            batch, size, done, has_text = [], 0, 0, False
-            for piece in pieces:
-                batch.append(piece)
-                size += len(piece[1]) + 64  # so that empty records also fill a batch
-                has_text = has_text or bool(piece[1].strip())
-                if size >= BATCH:
-                    yield batch
-                    progress(raw.tell() - done)
-                    batch, size, done = [], 0, raw.tell()
-            require(has_text, f"{path} holds no {'sequence' if kind == 'fasta' else 'text'}; leave it out")
-            yield batch
-            progress(raw.tell() - done)
+def read_batches(path: Path, json_key: str) -> Iterator[tuple[list[Piece], int]]:
+    """A file's pieces, each batch with the number of the file's bytes that it took."""
+    kind = file_format(path)
+    with open_text(path, errors="replace" if kind == "fasta" else "strict") as (file, raw):  # a header may be Latin-1
+        if kind == "jsonl":
+            pieces = jsonl_pieces(file, path, json_key)
+        else:
+            pieces = fasta_pieces(file, path) if kind == "fasta" else text_pieces(file, path)
+        batch, size, done, has_text = [], 0, 0, False
+        for piece in pieces:
+            batch.append(piece)
+            name, text = piece
+            size += len(text) + len(name or "") + 1024  # short records are fastest a few thousand at a time
+            has_text = has_text or bool(text.strip())
+            if size >= BATCH:
+                yield batch, raw.tell() - done
+                batch, size, done = [], 0, raw.tell()
+        require(not raw.read(1), f"{path} is damaged after one of its streams; copy it again")  # bz2 and xz just stop
+        require(has_text, f"{path} holds no {'sequence' if kind == 'fasta' else 'text'}; leave it out")
+        yield batch, raw.tell() - done
 
 
 def read_records(path: Path, json_key: str) -> Iterator[tuple[str, bytes]]:
     """Each record's name and text, whole."""
-    name, parts = None, list[bytes]()
-    for batch in read_batches([path], json_key, lambda _: None):
-        for starts, text in batch:
-            if starts is not None and name is not None:
-                yield name, b"".join(parts)
-            if starts is not None:
-                name, parts = starts, []
-            parts.append(text)
-    if name is not None:
-        yield name, b"".join(parts)
+    record, texts = "", list[bytes]()
+    for name, text in (piece for batch, _ in read_batches(path, json_key) for piece in batch):
+        if name is not None:
+            if texts:
+                yield record, b"".join(texts)
+            record, texts = name, []
+        texts.append(text)
+    yield record, b"".join(texts)
 
 
 def fasta_pieces(file: TextIO, path: Path) -> Iterator[Piece]:
-    header = None
+    """All records of a block are cleaned in one call: a call for each would cost more than its bases."""
+    header = None  # of the record that the last block ended in
     while block := file.read(BLOCK):
         if block.rfind(">") > block.rfind("\n"):  # finish the header that the block ends in
-            rest = file.readline(2**20)
-            require(len(rest) < 2**20, f"{path} has a header of over a million characters; is it FASTA?")
+            rest = file.readline(LONGEST_HEADER)
+            require(len(rest) < LONGEST_HEADER, f"{path} has a header of over a million characters; is it FASTA?")
             block += rest
         block = block.replace("\ufeff", "")  # files joined end to end keep their byte-order marks
+        if header is None:
+            block = block.lstrip()
+            cause = f"{path} does not start with a '>' header but with {block[:20]!r}"
+            require(not block or block[0] == ">", f"{cause}; put a header first, or {SAVE_AS}")
         fields = re.split(">(.*)", block) if ">" in block else [block]  # lines, header, lines, header, ...
-        for name, lines in zip([None, *fields[1::2]], fields[::2]):
-            header = header if name is None else name
-            if header is None:
-                require(not lines.strip(), f"{path} does not start with a '>' header; it must be FASTA, in UTF-8")
-                continue
-            bases = lines.encode().translate(LETTER_OR_ZERO, b" \t\n")
-            if 0 in bases:
-                stranger = next(letter for letter in lines if letter not in FASTA_LETTERS.decode() + " \t\n")
-                raise UserError(f"{path}: record {header[:80]!r} holds {stranger!r}, which is not a base; remove it")
-            yield name, bases
+        headers, lines = [header, *fields[1::2]], fields[::2]
+        bases = ">".join(lines).encode().translate(STRANGERS_TO_ZERO, b" \t\n")
+        if 0 in bases:
+            record = bases.count(b">", 0, bases.index(0))
+            stranger = lines[record].lstrip(FASTA_LETTERS.decode() + " \t\n")[0]
+            raise UserError(f"{path}: record {headers[record]!r:.80} holds {stranger!r}, which is no base; remove it")
+        continued, *started = bases.split(b">", len(lines) - 1)
+        if continued:
+            yield None, continued
+        yield from zip(headers[1:], started)
+        header = headers[-1]
 
 
 def text_pieces(file: TextIO, path: Path) -> Iterator[Piece]:
     name: str | None = path.name
     text = ""
     while block := file.read(BLOCK):
-        require("\0" not in block, f"{path} holds zero bytes, so it is binary or UTF-16; save it as UTF-8 text")
+        require("\0" not in block, f"{path} holds zero bytes, so it is binary or UTF-16; {SAVE_AS}")
+        if not text and looks_like_dna(np.frombuffer(block.encode(), np.uint8)):
+            print(f"note: {path} looks like DNA but is read as text; if it is FASTA, name it .fa", file=sys.stderr)
         if text:
             word_end = re.match(r"(?s).*\w(?= )", text)  # cut between a word and a space, where BPE cuts too
             cut = word_end.end() if word_end else len(text)
@@ -135,14 +146,16 @@ def jsonl_pieces(file: TextIO, path: Path, key: str) -> Iterator[Piece]:
     for count, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
         if len(line) == LONGEST_LINE:
             raise UserError(f"{path}, line {count} has over {LONGEST_LINE:,} characters; cut it into several records")
-        if line.isspace():
+        line = line.lstrip("\ufeff").strip()  # files joined end to end keep their byte-order marks
+        if not line:
             continue
         try:
-            record = json.loads(line.lstrip("\ufeff"))
+            record = json.loads(line)
         except (ValueError, RecursionError) as error:
-            raise UserError(f"{path}, line {count} is not JSON ({error}); JSONL has one object a line") from None
+            cause = str(error).replace("line 1 ", "")
+            raise UserError(f"{path}, line {count} is not JSON ({cause}): {line[:80]}; put one object a line") from None
         if not isinstance(record, dict) or not isinstance(record.get(key), str):
-            raise UserError(f"{path}, line {count} has no text under {key!r}: {line.strip()[:80]}; see --json-key")
+            raise UserError(f"{path}, line {count} has no text under {key!r}: {line[:80]}; see --json-key")
         try:
             text = record[key].encode()
         except UnicodeError:

@@ -48,8 +48,12 @@ class DataSettings:
 
     def check_data(self) -> None:
         """Refuse conflicting settings and missing files, without reading any tokens."""
-        sources = {"--data-path": self.data_path, "--dataset-config": self.dataset_config}
-        given = [flag for flag, value in sources.items() if value is not None] + ["--mock-data"] * self.mock_data
+        sources = {
+            "--data-path": self.data_path,
+            "--dataset-config": self.dataset_config,
+            "--mock-data": self.mock_data,
+        }
+        given = [flag for flag, value in sources.items() if value not in (None, False)]
         require(len(given) <= 1, f"{' and '.join(given)} each choose the data; give only one")
         require(self.dataset_config or not self.dataset_dir, f"--dataset-dir {self.dataset_dir} needs --dataset-config")
         shares = parse_split(self.split)

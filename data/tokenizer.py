@@ -3,8 +3,7 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from types import ModuleType
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 
@@ -14,28 +13,12 @@ from errors import UserError, require
 USUAL_EOD_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "<eod>", "<EOD>")
 
 
-class Tokenizer(Protocol):
-    vocab_size: int
-    eod: int
-    dtype: np.dtype  # of an id in a .bin file
-
-    def encode(self, text: str) -> list[int]: ...
-
-    def decode(self, ids: Iterable[int]) -> str: ...
-
-    def pack(self, texts: list[bytes]) -> list[bytes]:
-        """For each UTF-8 text, its ids as a .bin file holds them."""
-
-    def to_json(self) -> str:
-        """All that `tokenizer_from_json` needs."""
-
-
 class ByteTokenizer:
     """Evo2's tokenizer: 0 ends a document, 1 pads, and ids from 256 up are never used."""
 
     vocab_size = 512
-    eod = 0
-    dtype: np.dtype = np.dtype("u1")
+    eod, packed_eod = 0, b"\0"
+    dtype: np.dtype = np.dtype("u1")  # of an id in a .bin file
 
     def encode(self, text: str) -> list[int]:
         return list(text.encode())
@@ -44,9 +27,11 @@ class ByteTokenizer:
         return bytes(min(int(token), 255) for token in ids).decode(errors="replace")  # 255 is never valid UTF-8
 
     def pack(self, texts: list[bytes]) -> list[bytes]:
+        """For each UTF-8 text, its ids as a .bin file holds them."""
         return texts
 
     def to_json(self) -> str:
+        """All that `tokenizer_from_json` needs."""
         return json.dumps({"kind": "bytes"})
 
 
@@ -54,8 +39,12 @@ class BpeTokenizer:
     """Encodes the text alone, whatever its definition says of start tokens, truncation and padding."""
 
     def __init__(self, definition: dict, eod_token: str | None) -> None:
+        try:
+            import tokenizers
+        except ImportError:
+            raise UserError("a BPE tokenizer needs the `tokenizers` package: pip install tokenizers") from None
         self.definition = definition | {"truncation": None, "padding": None}
-        self.inner = import_tokenizers().Tokenizer.from_str(json.dumps(self.definition))
+        self.inner: Any = tokenizers.Tokenizer.from_str(json.dumps(self.definition))
         if hasattr(self.inner, "compile"):  # from version 1.0 on, only a compiled tokenizer encodes
             self.inner = self.inner.compile()
         vocabulary = self.inner.get_vocab()
@@ -65,6 +54,7 @@ class BpeTokenizer:
         self.eod: int = vocabulary[self.eod_token]
         self.vocab_size: int = max(vocabulary.values()) + 1
         self.dtype: np.dtype = np.dtype("<u2" if self.vocab_size < 65500 else "<i4")  # Megatron's choice
+        self.packed_eod = np.array(self.eod, self.dtype).tobytes()
 
     def encode(self, text: str) -> list[int]:
         return list(self.inner.encode(text, add_special_tokens=False).ids)
@@ -78,6 +68,9 @@ class BpeTokenizer:
 
     def to_json(self) -> str:
         return json.dumps({"kind": "bpe", "eod_token": self.eod_token, "definition": self.definition})
+
+
+Tokenizer = ByteTokenizer | BpeTokenizer
 
 
 def load_tokenizer(settings: DataSettings) -> Tokenizer:
@@ -118,11 +111,3 @@ def gpt2_definition(vocabulary: str, merges: str) -> dict:
 
 def read_text(path: str) -> str:
     return Path(path).expanduser().read_text(encoding="utf-8-sig")
-
-
-def import_tokenizers() -> ModuleType:
-    try:
-        import tokenizers
-    except ImportError:
-        raise UserError("a BPE tokenizer needs the `tokenizers` package: pip install tokenizers") from None
-    return tokenizers

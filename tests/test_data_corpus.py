@@ -13,7 +13,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from data import order
 from data.cache import cached
 from data.corpus import LossRule, Samples, open_corpus
 from data.indexed import write_index
@@ -295,6 +294,16 @@ def test_the_fingerprint_follows_content_and_order_but_not_place_or_time(tmp_pat
     assert corpus(copies[0]).fingerprint == corpus(copies[1]).fingerprint
 
 
+def test_fingerprints_are_those_that_checkpoints_of_format_1_hold(tmp_path):
+    fasta = write(tmp_path / "a.fa", ">a\nACGTacgt\n>b\nGG\n" * 99)
+    got = [corpus(fasta), corpus(1, LM, 2, U8), corpus(mock_data=True)]
+    assert [data.fingerprint for data in got] == [
+        "3d1f8adb7fcf6dc59a31",
+        "afbae9b69cef13ad063d",
+        "8f93e5513a8dff893e44",
+    ]
+
+
 def test_the_fingerprint_of_a_large_file_sees_both_its_ends(tmp_path):
     prints = set()
     for first, last in [(0, 0), (1, 0), (0, 1)]:
@@ -321,11 +330,11 @@ def test_another_split_or_key_never_gets_the_old_tokens(tmp_path):
 
 
 def test_machines_with_caches_of_their_own_agree_and_reuse_them(tmp_path, monkeypatch):
-    monkeypatch.setattr(order, "WORTH_CACHING", 0)
+    monkeypatch.setattr("data.cache.WORTH_CACHING", 0)
     path = write(tmp_path / "a.fa", "".join(f">{seed}\n{random_dna(50, seed)}\n" for seed in range(50)))
     want = windows(corpus(path, index_mapping_dir=str(tmp_path / "one")).train)
     assert windows(corpus(path, index_mapping_dir=str(tmp_path / "two")).train) == want
-    monkeypatch.setattr("data.cache.publish", None)
+    monkeypatch.setattr("data.cache.flush_files", None)
     assert windows(corpus(path, index_mapping_dir=str(tmp_path / "two")).train) == want
     os.truncate(next(tmp_path.glob("two/order-*/ends.npy")), 140)
     with pytest.raises(UserError, match="damaged.*delete"):
@@ -353,7 +362,7 @@ def test_of_several_ranks_one_builds_and_a_killed_builder_blocks_nobody(tmp_path
         others = [start(subprocess.DEVNULL) for _ in range(3)]
         victim.kill()
     assert sorted(rank.communicate(timeout=60)[0] for rank in others) == ["building\nwhole\n", "whole\n", "whole\n"]
-    assert not list(tmp_path.glob("*draft*"))
+    assert not list(tmp_path.glob("drafts*/*"))
 
 
 def test_without_locks_the_loser_of_a_race_uses_the_winners_entry(tmp_path, monkeypatch):
@@ -366,7 +375,7 @@ def test_without_locks_the_loser_of_a_race_uses_the_winners_entry(tmp_path, monk
 
     monkeypatch.setattr("fcntl.flock", no_locks)
     assert (cached(tmp_path / "entry", lose) / "value").read_text() == "winner"
-    assert not list(tmp_path.glob("*draft*"))
+    assert not list(tmp_path.glob("drafts*/*"))
 
 
 def test_a_cache_that_cannot_be_written_is_named(tmp_path):

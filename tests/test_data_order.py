@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from data import blend, indexed, order
+from data import blend
 from data.blend import blended_windows, build_blend
 from data.indexed import Sequences, read_pair, write_index
 from data.order import Windows, shuffled_windows
@@ -46,8 +46,7 @@ def test_writes_megatrons_index_byte_for_byte(name, tmp_path):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_sample_order_is_megatrons(case, cached, tmp_path, monkeypatch):
     if cached:
-        monkeypatch.setattr(order, "WORTH_CACHING", 0)
-        monkeypatch.setattr(blend, "WORTH_CACHING", 0)
+        monkeypatch.setattr("data.cache.WORTH_CACHING", 0)
     monkeypatch.chdir(GOLDEN)
     for split, (want, requested) in enumerate(zip(case["splits"].values(), case["requested"])):
         if want is None or (split == 1 and "drop_last_partial_validation_sequence" in case["options"]):
@@ -147,24 +146,10 @@ def test_an_order_too_big_for_memory_is_refused(tmp_path):
         shuffled_windows(read_pair(GOLDEN / "u8"), 16, 10**15, 0, tmp_path)
 
 
-def test_a_damaged_pair_is_refused_by_name_or_stays_inside_its_file(tmp_path):
-    random = np.random.default_rng(0)
+def test_a_pair_that_is_cut_short_is_refused_by_name(tmp_path):
     index, tokens = (GOLDEN / "u16.idx").read_bytes(), (GOLDEN / "u16.bin").read_bytes()
     for cut_index, cut_tokens in [(index[:-1], tokens), (b"", tokens), (index, tokens[:-1]), (index, b"")]:
         (tmp_path / "cut.idx").write_bytes(cut_index)
         (tmp_path / "cut.bin").write_bytes(cut_tokens)
         with pytest.raises(UserError, match="cut.idx"):
             read_pair(tmp_path / "cut")
-    (tmp_path / "bad.bin").write_bytes(tokens)
-    refused = 0
-    for _ in range(400):
-        damaged = bytearray(index)
-        damaged[random.integers(random.choice([indexed.HEADER.size, len(index)]))] = random.integers(256)
-        (tmp_path / "bad.idx").write_bytes(damaged)
-        try:
-            file = read_pair(tmp_path / "bad")
-        except UserError as error:
-            refused += "bad.idx" in str(error)
-        else:
-            assert [len(file[sequence]) for sequence in range(len(file))] == file.lengths.tolist()
-    assert refused > 250

@@ -71,6 +71,14 @@ def test_fasta_gives_the_same_tokens_however_it_is_saved(name, content, blocks):
     assert run(content, name=name) == ["ACGTacgtNNGGCC\0", "TTGA\0"]
 
 
+@pytest.mark.parametrize("content", ["ACGTTGCA\nGGATCC\n", ">a\n 1 acgttgca ggatcc\n"])
+def test_dna_that_is_read_as_text_gets_a_note(content, capsys):
+    run("Some words of plain prose.", name="prose.txt")
+    assert not capsys.readouterr().err
+    assert run(content, name="dna.txt") == [content + "\0"]
+    assert "dna.txt looks like DNA but is read as text" in capsys.readouterr().err
+
+
 def test_random_fasta_is_read_back_at_any_block_size(monkeypatch):
     rng = random.Random(0)
     for _ in range(100):
@@ -122,7 +130,8 @@ def test_random_strands_follow_the_probability_and_the_seed():
 
 def test_the_first_matching_lineage_is_tagged_at_each_spacing(blocks):
     Path("tax.yaml").write_text(
-        "1.10: {domain: Bacteria, phylum: null, Class: Bacilli, species: B. subtilis}\nNC_: {domain: Archaea}\n"
+        "1.10: {domain: Bacteria, phylum: null, Class: Bacilli, species: B.\xa0subtilis}\nNC_: {domain: Archaea}\n",
+        "utf-8",
     )
     fasta, options = ">NC_1.10 x\nAACCGGTTAC\n>other NC_\nGG\n", "--taxonomy-data tax.yaml"
     got = run(fasta, f"{options} --prompt-spacer-length {len(TAG) + 4} --embed-reverse-complement")
@@ -180,6 +189,8 @@ def test_short_records_stay_whole_and_each_part_of_the_input_is_validated():
         ("a.fa", ">x\n  1 acgt\n", "", "record 'x' holds '1'"),
         ("a.fa", ">x\nAC\0\0", "", "record 'x' holds"),
         ("a.fa.gz", gzip.compress(FASTA.encode())[:-9], "", "cannot read a.fa.gz"),
+        ("a.fa", gzip.compress(FASTA.encode()), "", "if it is compressed, end its name in .gz"),
+        ("a.fa", ">x\nAC\n>y\nA\xa0C\n>z\nG", "", r"record 'y' holds '\\xa0'"),
         ("a.fastq", "@read\nAC\n+\nII\n", "", "convert it"),
         ("a.txt", "\n \n", "", "a.txt holds no text"),
         ("a.txt", "café au lait".encode("latin-1"), "", "a.txt is not UTF-8"),
@@ -212,6 +223,7 @@ def test_bad_input_gets_its_message_and_leaves_earlier_output_as_it_was(name, co
         ("one: {genius: Bacillus}", "", "genius is not a rank"),
         ("one: Bacillus", "", "under one: expected ranks"),
         ("one: {genus: a|b}", "", "without '|'"),
+        ('one: {genus: "a\\0"}', "", "must be printable"),
         ("one: {genus: A}\none: {genus: B}", "", "line 2: one is set twice"),
         ("three: {genus: Bacillus}", "", "no key of tax.yaml"),
         ("one: {genus: Bacillus}", "--prompt-spacer-length 9", "--prompt-spacer-length 9"),

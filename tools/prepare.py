@@ -8,21 +8,22 @@ Everything is written to a hidden folder beside the output, and moved into place
 
 import argparse
 import os
-import random
 import tempfile
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import yaml
 
 from data.cache import flush_files
-from data.genome import TRANSCRIBE, Lineage, Recipe, Taxonomy, has_nnn
+from data.genome import TRANSCRIBE, Recipe, Taxonomy, has_nnn
 from data.indexed import write_index
-from data.prepare import Records, split_by_tokens, tokenize, write_pair
+from data.prepare import read_stretches, split_by_tokens, tokenize, write_pair
 from data.records import file_format
 from data.settings import DataSettings
 from data.sources import SPLITS, parse_split, require_file
-from data.tokenizer import Tokenizer, load_tokenizer
+from data.tokenizer import load_tokenizer
 from errors import Parser, UserError, require
 
 FASTA_OPTIONS = (
@@ -42,28 +43,29 @@ def parse_options(argv: list[str]) -> argparse.Namespace:
     add("inputs", nargs="+", metavar="INPUT", help="FASTA, text or JSONL files; may be .gz, .bz2 or .xz")
     add("--output", required=True, metavar="PREFIX", help="writes PREFIX.bin and PREFIX.idx")
     add("--split", help="shares such as 90,5,5: writes PREFIX_train and so on, and PREFIX_blend.yaml")
-    add("--tokenizer", default="bytes", help="`bytes` (the default), or the path of a tokenizer.json")
+    add("--tokenizer", help="`bytes` (the default), or the path of a tokenizer.json")
     add("--vocab-path", help="a GPT-2 style vocab.json")
     add("--merges-path", help="a GPT-2 style merges.txt")
     add("--eod-token", help="the BPE token that ends a document (default: <|endoftext|> or its like)")
-    add("--json-key", default="text", help="the key that holds the text in JSONL (default: text)")
-    add("--append-eod", action=argparse.BooleanOptionalAction, default=True, help="mark each document's end")
+    add("--json-key", help="the key that holds the text in JSONL (default: text)")
+    add("--append-eod", action=argparse.BooleanOptionalAction, help="mark each document's end")
     add("--drop-empty-sequences", action="store_true", help="skip records that hold nothing")
     add = parser.add_argument_group("for FASTA").add_argument
-    add("--random-reverse-complement", type=float, default=0.0, metavar="P", help="flip a record with probability P")
+    add("--random-reverse-complement", type=float, metavar="P", help="flip a record with probability P")
     add("--embed-reverse-complement", action="store_true", help="write the other strand as a second document")
     add("--force-uppercase", action="store_true", help="forget which bases were lower case")
     add("--transcribe", choices=list(TRANSCRIBE), help="turn T into U, or U into T")
     add("--nnn-filter", action="store_true", help="skip records that hold NNN")
     add("--taxonomy-data", metavar="YAML", help="lineages by record id, written into the sequence as tags")
-    add("--random-lineage-dropout", type=float, default=0.0, metavar="P", help="blank each rank with probability P")
-    add("--prompt-spacer-length", type=int, default=131072, metavar="N", help="tokens from tag to tag (131072)")
+    add("--random-lineage-dropout", type=float, metavar="P", help="blank each rank with probability P")
+    add("--prompt-spacer-length", type=int, metavar="N", help="tokens from tag to tag (131072)")
     add("--enforce-sample-length", type=int, metavar="N", help="pad each document to N tokens")
-    add("--seed", type=int, default=1234, help="of the two random options (1234)")
+    add("--seed", type=int, help="of the two random options (1234)")
     options = parser.parse_intermixed_args(argv)
 
     for name in ("random_reverse_complement", "random_lineage_dropout"):
-        require(0 <= getattr(options, name) <= 1, f"{flag(name)} {getattr(options, name)} must be from 0 to 1")
+        value = getattr(options, name)
+        require(value is None or 0 <= value <= 1, f"{flag(name)} {value} must be from 0 to 1")
     for name in ("prompt_spacer_length", "enforce_sample_length"):
         value = getattr(options, name)
         require(value is None or 0 < value < 2**31, f"{flag(name)} {value} must be from 1 to {2**31 - 1}")
@@ -79,14 +81,15 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def given(options: argparse.Namespace, kind: Any) -> dict[str, Any]:
+    """The options that set fields of this dataclass, which holds the defaults."""
+    names = {field.name for field in fields(kind)}
+    return {name: value for name, value in vars(options).items() if name in names and value is not None}
+
+
 def main(argv: list[str]) -> None:
     options = parse_options(argv)
-    settings = DataSettings(
-        tokenizer=options.tokenizer,
-        vocab_path=options.vocab_path,
-        merges_path=options.merges_path,
-        eod_token=options.eod_token,
-    )
+    settings = DataSettings(**given(options, DataSettings))
     settings.check_data()
     paths = [require_file(name, "INPUT") for name in options.inputs]
     others = [path for path in paths if file_format(path) != "fasta"]
@@ -94,13 +97,12 @@ def main(argv: list[str]) -> None:
         require(settings.uses_bytes, f"{flag(name)} works on letters; use --tokenizer bytes")
         if others:
             raise UserError(f"{flag(name)} is for FASTA, which {others[0]} is not; prepare that file apart")
-    tokenizer = load_tokenizer(settings)
 
     output = Path(options.output).expanduser().absolute()
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{output.name}.draft-", dir=output.parent) as draft:
-            report = write_files(options, paths, tokenizer, Path(draft), output)
+            report = write_files(options, settings, paths, Path(draft), output)
             move_into(output.parent, Path(draft))
     except OSError as error:
         raise UserError(f"cannot write --output {options.output}: {error}") from None
@@ -108,63 +110,58 @@ def main(argv: list[str]) -> None:
 
 
 def write_files(
-    options: argparse.Namespace, paths: list[Path], tokenizer: Tokenizer, draft: Path, output: Path
+    options: argparse.Namespace, settings: DataSettings, paths: list[Path], draft: Path, output: Path
 ) -> list[str]:
     """Fill the draft folder. Returns the lines of the summary."""
-    shares = parse_split(options.split) if options.split is not None else None
+    tokenizer, recipe, scratch = load_tokenizer(settings), Recipe(**given(options, Recipe)), draft / "records"
     taxonomy = Taxonomy(options.taxonomy_data) if options.taxonomy_data else None
-    lineages: list[Lineage | None] = []
-    on_record = (lambda header: lineages.append(taxonomy.find(header))) if taxonomy else None
-    records = tokenize(paths, tokenizer, options.json_key, draft / "records", on_record)
-    spans, summary = filter_records(options, records)
+    on_record = (lambda header: recipe.lineages.append(taxonomy.find(header))) if taxonomy else None
+    records = tokenize(paths, tokenizer, settings.json_key, scratch, on_record)
+    kept, summary = filter_records(options, scratch, tokenizer.dtype, records)
     if taxonomy:
-        require(any(lineages), f"no key of {options.taxonomy_data} occurs in a record's id, its header's first word")
-        summary += f"; {lineages.count(None):,} without a lineage"
+        require(any(recipe.lineages), f"no key of {options.taxonomy_data} occurs in an id, a header's first word")
+        summary += f"; {recipe.lineages.count(None):,} without a lineage"
 
-    unchanged = options.append_eod and len(spans) == len(records.lengths)
-    if unchanged and not shares and not any(map(vars(options).get, FASTA_OPTIONS)):  # no need for a second pass
-        records.path.rename(draft / f"{output.name}.bin")
-        write_index(draft / f"{output.name}.idx", records.dtype, records.lengths + 1)
-        return [summary, describe(output, records.lengths + 1)]
+    if kept.all() and recipe.append_eod and not options.split and not any(map(vars(options).get, FASTA_OPTIONS)):
+        lengths = records[:, 2] - records[:, 1] + 1  # the first pass's file is already the result
+        scratch.rename(draft / f"{output.name}.bin")
+        write_index(draft / f"{output.name}.idx", tokenizer.dtype, lengths)
+        return [summary, describe(output, lengths)]
 
-    recipe = Recipe(
-        eod=records.eod if options.append_eod else b"",
-        rng=random.Random(options.seed),
-        random_reverse_complement=options.random_reverse_complement,
-        embed_reverse_complement=options.embed_reverse_complement,
-        force_uppercase=options.force_uppercase,
-        transcribe=options.transcribe,
-        random_lineage_dropout=options.random_lineage_dropout,
-        prompt_spacer_length=options.prompt_spacer_length,
-        enforce_sample_length=options.enforce_sample_length,
-        lineages=lineages,
-    )
-    report, pairs = [summary], {output: spans}
-    if shares:
-        splits = {name: part for name, share, part in zip(SPLITS, shares, split_by_tokens(spans, shares)) if share}
-        pairs = {Path(f"{output}_{name}"): part for name, part in splits.items()}
+    report, pairs = [summary], {output: records[kept]}
+    if options.split:
+        shares = parse_split(options.split)
+        divided = split_by_tokens(records[kept], shares)
+        splits = {name: spans for name, share, spans in zip(SPLITS, shares, divided) if share}
+        pairs = {Path(f"{output}_{name}"): spans for name, spans in splits.items()}
         blend = [{"dataset_prefix": f"{output}_{name}", "dataset_split": name, "dataset_weight": 1} for name in splits]
         (draft / f"{output.name}_blend.yaml").write_text(yaml.safe_dump(blend))
-    for prefix, part in pairs.items():
-        require(len(part), f"--split {options.split} leaves nothing for {prefix.name}; add data or change the shares")
-        report.append(describe(prefix, write_pair(draft / prefix.name, records, part, recipe.documents)))
-    records.path.unlink()
-    return report + [f"Train with --dataset-config {output}_blend.yaml"] * bool(shares)
+    for prefix, spans in pairs.items():
+        require(len(spans), f"--split {options.split} leaves nothing for {prefix.name}; add data or change the shares")
+        stretches = read_stretches(scratch, tokenizer.dtype, spans, f"writing {prefix.name}")
+        lengths = write_pair(draft / prefix.name, tokenizer.dtype, recipe.documents(stretches, tokenizer.packed_eod))
+        report.append(describe(prefix, lengths))
+    scratch.unlink()
+    if options.split:
+        report.append(f"Train with --dataset-config {output}_blend.yaml")
+    return report
 
 
-def filter_records(options: argparse.Namespace, records: Records) -> tuple[np.ndarray, str]:
-    """The spans of the records that stay, and a count of the others."""
-    spans, empty = records.whole(), records.lengths == 0
+def filter_records(
+    options: argparse.Namespace, scratch: Path, dtype: np.dtype, records: np.ndarray
+) -> tuple[np.ndarray, str]:
+    """Whether each record stays, and a count of the others."""
+    empty = records[:, 1] == records[:, 2]
     skip = empty & options.drop_empty_sequences
-    summary = f"Read {plural(len(spans), 'record')}"
+    summary = f"Read {plural(len(records), 'record')}"
     if empty.any():
         summary += f"; {empty.sum():,} empty " + ("skipped" if skip.any() else "kept (see --drop-empty-sequences)")
     if options.nnn_filter:
-        unknown = np.fromiter(map(has_nnn, records.stretches(spans)), bool)
+        unknown = np.fromiter(map(has_nnn, read_stretches(scratch, dtype, records, "filtering")), bool)
         skip |= unknown
         summary += f"; {unknown.sum():,} with NNN skipped"
-    require(records.lengths[~skip].any(), f"{summary}, which leaves nothing; drop --nnn-filter")
-    return spans[~skip], summary
+    require(not (skip | empty).all(), f"{summary}, which leaves nothing; drop --nnn-filter")
+    return ~skip, summary
 
 
 def describe(prefix: Path, lengths: np.ndarray) -> str:
@@ -172,7 +169,7 @@ def describe(prefix: Path, lengths: np.ndarray) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def move_into(folder: Path, draft: Path) -> None:
