@@ -43,7 +43,7 @@ def train(s: Settings, grid: Grid, tokenizer: Tokenizer, checkpoints: Checkpoint
     progress = checkpoints.progress
     corpus = open_data(s, tokenizer, progress.segments, progress.validation_samples)
     store, pipeline, fp8 = build(s, grid)  # who holds this rank's parameters, and who runs its layers
-    optimizer, scaler = AdamW(store.trainable, s), make_scaler(s)
+    optimizer, scaler = AdamW(store.trainable, s, triton=s.kernels == "triton"), make_scaler(s)
     origin = checkpoints.restore(State(store, optimizer, scaler, fp8), corpus)
     log = Log(s, grid, progress.step, corpus.summary, origin)
     monitors = Monitors(s, store, log, progress.step)
@@ -60,17 +60,17 @@ def train(s: Settings, grid: Grid, tokenizer: Tokenizer, checkpoints: Checkpoint
             loss = pipeline.run(batches, scale=scaler.scale * reciprocal(count))
             store.finish_grads()
 
+            # Only here does the host wait for the device. The norm is finite only if every rank's gradients are.
+            loss, norm = torch.stack([mean(loss, count, grid), store.grad_norm() / scaler.scale]).tolist()
+            metrics = {"loss": loss, "grad_norm": norm, "lr": learning_rate(step - 1, s.max_steps, s)}
+            overflow = not math.isfinite(metrics["grad_norm"])
+
             # Unscale, clip and update. Each rank updates its shard; the next forward pass gathers the new weights.
-            grad_norm = store.grad_norm() / scaler.scale
-            lr = learning_rate(step - 1, s.max_steps, s)
             checkpoints.wait_for_copy()
-            optimizer.step(lr, grad_norm, scaler.scale)
+            if not overflow:
+                optimizer.step(metrics["lr"], metrics["grad_norm"], scaler.scale)
             if fp8:
                 fp8.finish_step(grid.world)
-
-            # Only here does the host wait for the device. An update that overflowed has skipped itself.
-            metrics = {"loss": mean(loss, count, grid), "grad_norm": grad_norm.item(), "lr": lr}
-            overflow = not math.isfinite(metrics["grad_norm"])
             if scaler.enabled:
                 metrics |= {"loss_scale": scaler.scale, "skipped": overflow}
             scaler.update(overflow)
@@ -109,12 +109,12 @@ def validate(s: Settings, grid: Grid, pipeline: Pipeline, samples: Samples, hurr
             if hurry():
                 return {}
             totals += torch.stack([pipeline.run(batches), count])
-    return {"val_loss": mean(totals[0], totals[1], grid)}
+    return {"val_loss": mean(totals[0], totals[1], grid).item()}
 
 
-def mean(loss: Tensor, count: Tensor, grid: Grid) -> float:
+def mean(loss: Tensor, count: Tensor, grid: Grid) -> Tensor:
     """Sum the ranks' losses, of which TP ranks hold the same, and divide once."""
-    return (grid.world.all_reduce(loss).wait() / grid.tp.size * reciprocal(count)).item()
+    return grid.world.all_reduce(loss).wait() / grid.tp.size * reciprocal(count)
 
 
 def reciprocal(count: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ EVO2 = """--model-size 1b --hybrid-override-pattern SDH*SDH* --hidden-size 480 -
     --num-attention-heads 5 --num-groups-hyena-short 32 --num-groups-hyena-medium 32"""
 GPT = "--model-size gpt-124m --num-layers 6 --seq-length 1024"
 MODES = {"bf16": "", "fp16": "--precision fp16 --init-loss-scale 65536", "fp8": "--fp8 --fp8-wgrad"}
-REFERENCE = {"reference": "--kernels reference --no-compile"}
+REFERENCE = {"reference": "--kernels reference"}
 
 
 def main() -> None:

@@ -36,12 +36,15 @@ def main() -> None:
         grid = make_grid(s, torch.device("cuda", 0) if s.accelerator == "cuda" else torch.device("cpu"), {})
 
     store, pipeline, _ = build(s, grid)
-    optimizer, samples = AdamW(store.trainable, s), open_data(s, ByteTokenizer(), [s.batch], 0).train
+    optimizer, samples = (
+        AdamW(store.trainable, s, s.kernels == "triton"),
+        open_data(s, ByteTokenizer(), [s.batch], 0).train,
+    )
     ((batches, count),) = feed(samples, 0, range(1), s, grid, training=True)
     torch.cuda.reset_peak_memory_stats()
     pipeline.run(batches[: 2 * costs.pp], 1 / count)  # more micro-batches hold no more memory
     store.finish_grads()
-    optimizer.step(s.lr, store.grad_norm())
+    optimizer.step(s.lr, 1.0)
     predicted = {name: round(size / GIB, 2) for name, size in costs.memory(stage).items()}
     measured = round(torch.cuda.max_memory_allocated() / GIB, 2)
     print(json.dumps({"measured_gib": measured, "predicted_gib": round(sum(predicted.values()), 2), **predicted}))

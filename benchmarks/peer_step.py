@@ -36,6 +36,7 @@ WORKLOADS = {
         EVO2, pattern="SDH*SDHSDH*SDHSDH*SDHSDH*", hidden=1920, ffn=5120, heads=15, groups=128, every=5, mbs=2, gbs=8
     ),
     "evo2-test": dict(EVO2, pattern="SDH*", hidden=4096, ffn=11008, heads=32, groups=256, every=2, mbs=2, gbs=8),
+    "evo2-small": dict(EVO2, pattern="SDH*", hidden=256, ffn=688, heads=4, groups=16, seq=1024, mbs=8, gbs=8),
 }
 
 
@@ -64,6 +65,7 @@ def nemo_step(w: types.SimpleNamespace):
     from megatron.core.transformer.module import Float16Module
     from megatron.core.transformer.transformer_config import TransformerConfig
 
+    w.wait()
     parallel_state.initialize_model_parallel()
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     options = dict(
@@ -186,6 +188,7 @@ def titan_step(w: types.SimpleNamespace):
     from torchtitan.models.llama3.model.args import TransformerModelArgs
     from torchtitan.models.llama3.model.model import Transformer
 
+    w.wait()
     with torch.device("cuda"), torch.no_grad():
         model = Transformer(
             TransformerModelArgs(
@@ -228,12 +231,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("peer", choices=("nemo", "titan"))
-    for flag in ("fp8", "recompute", "profile"):
+    for flag in ("fp8", "recompute", "profile", "when-told"):
         parser.add_argument(f"--{flag}", action="store_true")
-    for size in ("seq", "mbs", "gbs", "every"):
+    for size in ("seq", "mbs", "gbs", "every", "layers"):
         parser.add_argument(f"--{size}", type=int, default=argparse.SUPPRESS)
     args = vars(parser.parse_args())
     w = types.SimpleNamespace(**(WORKLOADS[args["workload"]] | args))
+    w.wait = input if w.when_told else lambda: None  # compare.py lets us import while another contender runs
     if w.peer == "titan" and (w.family != "llama" or w.recompute):
         parser.error("titan runs the llama workloads only, without --recompute")
 

@@ -3,11 +3,33 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from model.cache import Cache
 from parallel.pipeline import Deferred
 from parallel.shard import seed_of
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """Its mask is a function of the seed, so recompute and resume repeat it."""
+
+    rate: float = 0.0
+    seed: int = 0
+
+    def prepare(self, device: torch.device) -> float:
+        """Seed PyTorch's generator for an operator that draws from it, and return the rate to give that operator."""
+        if self.rate:
+            on_gpu = device.type == "cuda"
+            (torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator).manual_seed(self.seed)
+        return self.rate
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.dropout(x, self.prepare(x.device))
+
+
+NO_DROPOUT = Dropout()
 
 
 @dataclass
@@ -27,11 +49,5 @@ class MicroBatch:
         shape, dtype = self.stream
         return torch.empty(shape, dtype=dtype, device=self.tokens.device)
 
-    def dropout(self, rate: float, *site: int | str) -> float:
-        """Seed the next dropout from its place, so that recompute and resume repeat it. Return the rate to use."""
-        if self.place is None or rate == 0:
-            return 0.0
-        device = self.tokens.device
-        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        generator.manual_seed(seed_of(*self.place, *site))
-        return rate
+    def dropout(self, rate: float, *site: int | str) -> Dropout:
+        return Dropout(rate, seed_of(*self.place, *site)) if rate and self.place else NO_DROPOUT

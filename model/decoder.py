@@ -12,8 +12,9 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor, nn
 
+from model import kernels
 from model.attention import Attention
-from model.batch import MicroBatch
+from model.batch import Dropout, MicroBatch
 from model.embedding import Embedding, vocabulary_matrix
 from model.hyena import Hyena
 from model.loss import Head
@@ -31,22 +32,30 @@ class Layer(nn.Module):
     """Hands on its MLP's output unadded, for the next layer's norm to add; one that ends a segment adds it itself."""
 
     def __init__(
-        self, settings: ModelSettings, index: int, mixer: nn.Module, tp: TensorParallel, dtype: torch.dtype, ends: bool
+        self,
+        settings: ModelSettings,
+        index: int,
+        mixer: nn.Module,
+        tp: TensorParallel,
+        dtype: torch.dtype,
+        ends: bool,
+        triton: bool,
     ) -> None:
         super().__init__()
         self.index, self.ends, self.dropout, self.token_rank = index, ends, settings.hidden_dropout, tp.token_rank
-        self.mixer_norm, self.mixer = Norm(settings, tp, dtype), mixer
-        self.mlp_norm, self.mlp = Norm(settings, tp, dtype), MLP(settings, index, tp)
+        self.mixer_norm, self.mixer = Norm(settings, tp, dtype, triton), mixer
+        self.mlp_norm, self.mlp = Norm(settings, tp, dtype, triton), MLP(settings, index, tp, triton)
+        self.add = kernels.choose(add, triton)
 
     def forward(self, batch: MicroBatch, x: Tensor, branch: Tensor | None = None) -> tuple[Tensor, ...]:
-        def dropout(name: str, layer: int) -> float:
+        def dropout(name: str, layer: int) -> Dropout:
             return batch.dropout(self.dropout, name, layer, self.token_rank)
 
         x, n = self.mixer_norm(x, branch, dropout("mlp", self.index - 1))  # [T/tp or T, d]
         branch = self.mixer(batch, n)
         x, n = self.mlp_norm(x, branch, dropout("mixer", self.index))
         branch = self.mlp(batch, n)
-        return (add(x, branch, dropout("mlp", self.index)),) if self.ends else (x, branch)
+        return (self.add(x, branch, dropout("mlp", self.index)),) if self.ends else (x, branch)
 
 
 class Decoder(nn.Module):
@@ -74,10 +83,10 @@ class Decoder(nn.Module):
         def layer(index: int, ends: bool) -> nn.Module:
             kind = settings.pattern[index]
             if kind == "*":
-                mixer: nn.Module = Attention(settings, index, rotary, tp, grid.cp, recompute_attention)
+                mixer: nn.Module = Attention(settings, index, rotary, tp, grid.cp, recompute_attention, triton)
             else:
                 mixer = Hyena(settings, kind, tp, grid.cp, triton)
-            self.layers[str(index)] = Layer(settings, index, mixer, tp, dtype, ends)
+            self.layers[str(index)] = Layer(settings, index, mixer, tp, dtype, ends, triton)
             return self.layers[str(index)]
 
         self.embedding = Embedding(settings, words, tp) if first else None
@@ -89,9 +98,8 @@ class Decoder(nn.Module):
                 self.chunks[chunk] = [[layer(i, ends=i == b - 1) for i in range(a, b)] for a, b in segments]
         if self.embedding:
             self.chunks[0][0].insert(0, self.embedding)
-        self.head = (
-            Head(settings, words if tied else vocabulary_matrix(settings, grid.tp, None), tp, dtype) if last else None
-        )
+        logits = words if tied else vocabulary_matrix(settings, grid.tp, None)
+        self.head = Head(settings, logits, tp, dtype, triton) if last else None
 
     def blocks(self) -> list[nn.Module]:
         return [block for block in (self.embedding, *self.layers.values(), self.head) if block]

@@ -41,32 +41,30 @@ class Embedding(nn.Module):
         tp, (_, residual) = self.tp, batch.stream
         rows = batch.tokens.flatten() - tp.group.rank * len(self.weight)  # [T]
         if tp.group.size == 1:
-            x = _Lookup.apply(rows, self.weight, batch.deferred)  # [T, d]
+            x = _Lookup.apply(rows, self.weight, residual, batch.deferred)  # [T, d]
         else:
             mine = (rows >= 0) & (rows < len(self.weight))
-            x = _Lookup.apply(rows * mine, self.weight, batch.deferred) * mine[:, None]
-            x = Pair.apply(x, lambda x: tp.collect(x.clone()), tp.spread)  # [T/tp or T, d]
-        x = x.to(residual)
+            x = _Lookup.apply(rows * mine, self.weight, self.weight.dtype, batch.deferred) * mine[:, None]
+            x = Pair.apply(x, lambda x: tp.collect(x.clone()), tp.spread).to(residual)  # [T/tp or T, d]
         if self.positions is not None:
             positions = batch.positions
             if positions is None:
                 positions = torch.arange(batch.tokens.size(1), device=x.device) + batch.offset
                 positions = positions.clamp(max=len(self.positions) - 1).expand_as(batch.tokens)  # padding lies beyond
-            x = x + _Lookup.apply(tp.own_tokens(positions.flatten()), self.positions, batch.deferred)
-        return (F.dropout(x, batch.dropout(self.dropout, "embedding", tp.token_rank)),)
+            x = x + _Lookup.apply(tp.own_tokens(positions.flatten()), self.positions, residual, batch.deferred)
+        return (batch.dropout(self.dropout, "embedding", tp.token_rank)(x),)
 
 
 class _Lookup(torch.autograd.Function):
     """weight[rows], with a weight gradient that behaves like a linear's: summed in fp32, now or later."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, deferred: Deferred | None) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, dtype: torch.dtype, deferred: Deferred | None) -> Tensor:
         ctx.rows, ctx.weight, ctx.deferred = rows, weight, deferred
-        return F.embedding(rows, weight)
+        return F.embedding(rows, weight).to(dtype)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[None, None, None]:
+    def backward(ctx: Any, dy: Tensor) -> tuple[None, ...]:
         rows, grad = ctx.rows, ctx.weight.grad
-        scatter = torch.ops.aten.embedding_dense_backward  # sorts the rows first, so its sums are repeatable
-        now_or_later(lambda: grad.add_(scatter(widen(dy), rows, len(grad), -1, False)), ctx.deferred)
-        return None, None, None
+        now_or_later(lambda: grad.index_add_(0, rows, widen(dy)), ctx.deferred)
+        return None, None, None, None

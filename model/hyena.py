@@ -52,7 +52,7 @@ class Hyena(nn.Module):
             self.gamma = per_channel(lambda x, rng: x.uniform_(0.01, 0.1, generator=rng).log_(), groups, MODES)
             self.residues = per_channel(normal(0.025), groups, MODES)
             self.skip = per_channel(uniform(settings.seq_length**-0.5), d)
-        self.out = RowLinear(d, d, settings.output_std, tp, bias=True)
+        self.out = RowLinear(d, d, settings.output_std, tp, bias=True, channels_first=True)
 
     def forward(self, batch: MicroBatch, x: Tensor) -> Tensor:
         projected = self.project(x, batch.deferred).T.view(-1, *batch.tokens.shape)  # [3d/tp, B, L]

@@ -6,6 +6,7 @@
 
 In a column linear's backward pass, each collective runs beside the matmul that does not need it. The matmul itself
 adds dW into the fp32 gradient, so that is never rounded or copied, and a zero-bubble pipeline may put it off.
+With `channels_first`, a column linear's output and a row linear's input lie in memory as [channels, T].
 """
 
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from parallel.pipeline import Deferred
 from parallel.shard import Shard, constant, normal
 from parallel.tensor import TensorParallel
-from precision.matmul import Matmuls
+from precision.matmul import Matmuls, accumulate_bias
 
 
 def now_or_later(work: Callable[[], object], deferred: Deferred | None) -> None:
@@ -27,7 +28,41 @@ def now_or_later(work: Callable[[], object], deferred: Deferred | None) -> None:
         deferred.append(work)
 
 
-class ColumnLinear(nn.Module):
+class ByHand(torch.autograd.Function):
+    """Puts a layer that knows its own `output` and `gradients` into autograd's graph."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: Any, deferred: Deferred | None) -> Tensor:
+        ctx.layer, ctx.deferred = layer, deferred
+        y, ctx.saved = layer.output(x.detach())
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        saved, ctx.saved = ctx.saved, None
+        return ctx.layer.gradients(dy, saved, ctx.deferred), None, None
+
+
+class Linear(nn.Module):
+    """`output` also returns what `gradients` will need. That adds to the parameters' gradients, and returns dx."""
+
+    def __init__(self, weight: Shard, bias: Shard | None, tp: TensorParallel, channels_first: bool) -> None:
+        super().__init__()
+        self.tp, self.channels_first, self.matmuls = tp, channels_first, Matmuls()
+        self.weight, self.bias = weight.parameter(), bias.parameter() if bias else None
+
+    def forward(self, x: Tensor, deferred: Deferred | None = None) -> Tensor:
+        return ByHand.apply(x, self, deferred)
+
+    def weight_grad(self, dy: Any, x: Any, deferred: Deferred | None) -> None:
+        now_or_later(lambda: self.matmuls.weight_grad(self.weight, dy, x), deferred)
+
+    @property
+    def learns_bias(self) -> bool:
+        return self.bias is not None and self.bias.requires_grad
+
+
+class ColumnLinear(Linear):
     """[T/tp or T, inputs] -> [T, outputs/tp]"""
 
     def __init__(
@@ -41,68 +76,53 @@ class ColumnLinear(nn.Module):
         parts: int = 1,
         channels_first: bool = False,
     ) -> None:
-        super().__init__()
-        self.tp, self.channels_first, self.matmuls = tp, channels_first, Matmuls()
-        self.weight = Shard((outputs, inputs), normal(std), tp.group, 0, parts, matrix=True, decay=True).parameter()
-        self.bias = Shard((outputs,), constant(0), tp.group, 0, parts).parameter() if bias else None
+        weight = Shard((outputs, inputs), normal(std), tp.group, 0, parts, matrix=True, decay=True)
+        super().__init__(
+            weight, Shard((outputs,), constant(0), tp.group, 0, parts) if bias else None, tp, channels_first
+        )
 
-    def forward(self, x: Tensor, deferred: Deferred | None = None) -> Tensor:
-        return _Column.apply(x, self.weight, self.bias, self, deferred)
+    def output(self, x: Tensor) -> tuple[Tensor, Any]:
+        y, all_x = self.matmuls.output(self.tp.spread(x).wait(), self.weight, self.bias, self.channels_first)
+        return y, x if self.tp.sequence_parallel else all_x  # keeping all tokens would undo sequence parallelism
+
+    def gradients(self, dy: Tensor, x: Any, deferred: Deferred | None, dy_sums: Tensor | None = None) -> Tensor:
+        """Whoever made dy may have summed its rows on the way, into fewer."""
+        all_x = self.tp.spread(x)
+        accumulate_bias(self.bias, dy if dy_sums is None else dy_sums)
+        dx, dy = self.matmuls.input_grad(dy, self.weight, channels_first=False)
+        summing = self.tp.collect(dx)
+        self.weight_grad(dy, all_x.wait(), deferred)
+        return summing.wait()
 
 
-class RowLinear(nn.Module):
+class RowLinear(Linear):
     """[T, inputs/tp] -> [T/tp or T, outputs]"""
 
-    def __init__(self, inputs: int, outputs: int, std: float, tp: TensorParallel, *, bias: bool = False) -> None:
-        super().__init__()
-        self.tp, self.matmuls = tp, Matmuls()
-        self.weight = Shard((outputs, inputs), normal(std), tp.group, 1, matrix=True, decay=True).parameter()
-        self.bias = Shard((outputs,), constant(0), tp.group).parameter() if bias else None
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        std: float,
+        tp: TensorParallel,
+        *,
+        bias: bool = False,
+        channels_first: bool = False,
+    ) -> None:
+        weight = Shard((outputs, inputs), normal(std), tp.group, 1, matrix=True, decay=True)
+        super().__init__(weight, Shard((outputs,), constant(0), tp.group) if bias else None, tp, channels_first)
 
-    def forward(self, x: Tensor, deferred: Deferred | None = None) -> Tensor:
-        return _Row.apply(x, self.weight, self.bias, self, deferred)
+    def output(self, x: Tensor) -> tuple[Tensor, Any]:
+        once = self.bias if self.tp.group.rank == 0 else None  # the sum over ranks must hold it once
+        y, x = self.matmuls.output(x, self.weight, once, channels_first=False)
+        return self.tp.collect(y).wait(), x
 
+    def input_grad(self, dy: Tensor) -> tuple[Tensor, Any]:
+        """dx, and dy as `weight_grad` wants it."""
+        dy = self.tp.spread(dy).wait()
+        accumulate_bias(self.bias, dy)
+        return self.matmuls.input_grad(dy, self.weight, self.channels_first)
 
-def _bias_grad(bias: Tensor | None, dy: Tensor) -> Tensor | None:
-    return None if bias is None else dy.sum(0, dtype=bias.dtype)
-
-
-class _Column(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: ColumnLinear, deferred: Deferred | None
-    ) -> Tensor:
-        x = x.detach()
-        y, all_x = layer.matmuls.output(layer.tp.spread(x).wait(), weight, bias, layer.channels_first)
-        ctx.layer, ctx.deferred = layer, deferred
-        ctx.x = x if layer.tp.sequence_parallel else all_x  # keeping all tokens would undo sequence parallelism
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        layer, dbias = ctx.layer, _bias_grad(ctx.layer.bias, dy)
-        all_x, ctx.x = layer.tp.spread(ctx.x), None
-        dx, dy = layer.matmuls.input_grad(dy, layer.weight, channels_first=False)
-        summing, x = layer.tp.collect(dx), all_x.wait()
-        now_or_later(lambda: layer.matmuls.weight_grad(layer.weight, dy, x), ctx.deferred)
-        return summing.wait(), None, dbias, None, None
-
-
-class _Row(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: RowLinear, deferred: Deferred | None
-    ) -> Tensor:
-        ctx.layer, ctx.deferred, ctx.channels_first = layer, deferred, not x.is_contiguous()
-        once = bias if layer.tp.group.rank == 0 else None  # the sum over ranks must hold it once
-        y, ctx.x = layer.matmuls.output(x.detach(), weight, once, channels_first=False)
-        return layer.tp.collect(y).wait()
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        layer, x, ctx.x = ctx.layer, ctx.x, None
-        dy = layer.tp.spread(dy).wait()
-        dbias = _bias_grad(layer.bias, dy)
-        dx, dy = layer.matmuls.input_grad(dy, layer.weight, ctx.channels_first)  # laid out as x is
-        now_or_later(lambda: layer.matmuls.weight_grad(layer.weight, dy, x), ctx.deferred)
-        return dx, None, dbias, None, None
+    def gradients(self, dy: Tensor, x: Any, deferred: Deferred | None) -> Tensor:
+        dx, dy = self.input_grad(dy)
+        self.weight_grad(dy, x, deferred)
+        return dx

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 from torch import Tensor, nn
 
-from model.linear import ColumnLinear, RowLinear
+from model.linear import Linear
 from parallel.shard import constant, shard_of, uniform
 from precision.matmul import Matmuls, accumulate
 
@@ -39,7 +39,7 @@ def add_adapters(model: nn.Module, settings: FineTuneSettings) -> None:
     assert settings.lora_dim
     model.requires_grad_(False)
     for name, linear in list(model.named_modules()):
-        if isinstance(linear, ColumnLinear | RowLinear) and matches(name, settings.lora_targets or ["*"]):
+        if isinstance(linear, Linear) and matches(name, settings.lora_targets or ["*"]):
             cut = shard_of(linear.weight)
             copied = replace(cut, axis=None, parts=1, partial=True)
             (outputs, inputs), (like_a, like_b) = cut.shape, (copied, cut) if cut.axis == 0 else (cut, copied)

@@ -11,23 +11,27 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from model import kernels
 from model.batch import MicroBatch
 from model.embedding import ROW_MULTIPLE
 from model.norm import Norm
 from model.settings import ModelSettings
+from parallel.collectives import Group
 from parallel.shard import Shard, constant
 from parallel.tensor import TensorParallel
-from precision.fused import fused
-from precision.matmul import accumulate, matmul
+from precision.matmul import accumulate, accumulate_bias, matmul
 from precision.policy import widen
 
 LOGITS_AT_ONCE = {"cuda": 2**29, "cpu": 2**24}
 
 
 class Head(nn.Module):
-    def __init__(self, settings: ModelSettings, weight: nn.Parameter, tp: TensorParallel, dtype: torch.dtype) -> None:
+    def __init__(
+        self, settings: ModelSettings, weight: nn.Parameter, tp: TensorParallel, dtype: torch.dtype, triton: bool
+    ) -> None:
         super().__init__()
-        self.norm, self.weight, self.tp = Norm(settings, tp, dtype), weight, tp
+        self.norm, self.weight, self.tp = Norm(settings, tp, dtype, triton), weight, tp
+        self.losses = kernels.choose(cross_entropy, triton)
         bias = Shard((settings.vocabulary,), constant(0), tp.group, 0, multiple=ROW_MULTIPLE)
         self.bias = bias.parameter() if settings.add_bias_output else None
         self.first_row = tp.group.rank * len(weight)
@@ -64,40 +68,31 @@ class Head(nn.Module):
         count = math.ceil(tokens * len(self.weight) / LOGITS_AT_ONCE[self.weight.device.type])
         return zip(*(x.split(8 * math.ceil(tokens / count / 8)) for x in tensors))
 
-    def _forward(self, n: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each token's cross-entropy and log-sum-exp, and this rank's logits."""
+    def _forward(self, n: Tensor, labels: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
         logits = matmul(n, self.weight.T, self.bias)  # [rows, V/tp]
-        mine = _statistics(logits, labels, self.real_rows)  # [1, 2, rows]
-        sums, picked = self.tp.group.all_gather(mine).wait().unbind(1)  # [tp, rows] twice
-        lse = sums.logsumexp(0)
-        return lse - picked.sum(0), lse, logits
+        return self.losses(logits, labels, weights, self.real_rows, self.tp.group), logits
 
     def _backward(self, n: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's cross-entropy, and this rank's summand of the gradient for n."""
-        losses, lse, logits = self._forward(n, labels)
-        _to_gradient(logits, labels, self.real_rows, lse, weights.to(lse.dtype))
-        accumulate(self.weight, logits, n)
-        if self.bias is not None and self.bias.grad is not None:
-            self.bias.grad += logits.sum(0, dtype=self.bias.dtype)
-        return losses, matmul(logits, self.weight)
+        losses, d_logits = self._forward(n, labels, weights)
+        accumulate(self.weight, d_logits, n)
+        accumulate_bias(self.bias, d_logits)
+        return losses, matmul(d_logits, self.weight)
 
 
-def _without_padding(logits: Tensor, real_rows: int) -> tuple[Tensor, Tensor]:
+def cross_entropy(logits: Tensor, labels: Tensor, weights: Tensor | None, real_rows: int, tp: Group) -> Tensor:
+    """Each token's loss, [rows]. Given weights, it overwrites the logits with the gradient of the weighted sum."""
     columns = torch.arange(logits.size(1), device=logits.device)
-    return widen(logits).masked_fill(columns >= real_rows, -1e30), columns  # finite: a rank may hold only padding
+    wide = widen(logits).masked_fill(columns >= real_rows, -1e30)  # finite: a rank may hold only padding
+    is_label = columns == labels[:, None]
+    lse, picked = join_ranks(torch.stack([wide.logsumexp(1), wide.where(is_label, 0).sum(1)]), tp)
+    if weights is not None:
+        error, weights = (wide - lse[:, None]).exp_() - is_label.to(wide.dtype), weights[:, None].to(wide.dtype)
+        logits.copy_((weights * error).where(weights != 0, 0))
+    return lse - picked
 
 
-@fused
-def _statistics(logits: Tensor, labels: Tensor, real_rows: int) -> Tensor:
-    here = (labels >= 0) & (labels < logits.size(1))
-    picked = widen(logits.gather(1, (labels * here)[:, None]))[:, 0].where(here, 0)
-    wide, _ = _without_padding(logits, real_rows)
-    top = wide.amax(1, keepdim=True)  # spelled out like this, the compiler finds both reductions in one pass
-    return torch.stack([top[:, 0] + (wide - top).exp().sum(1).log(), picked])[None]
-
-
-@fused
-def _to_gradient(logits: Tensor, labels: Tensor, real_rows: int, lse: Tensor, weights: Tensor) -> None:
-    wide, columns = _without_padding(logits, real_rows)
-    error = (wide - lse[:, None]).exp() - (columns == labels[:, None]).to(wide.dtype)
-    logits.copy_((weights[:, None] * error).where(weights[:, None] != 0, 0))
+def join_ranks(mine: Tensor, tp: Group) -> tuple[Tensor, Tensor]:
+    """From each rank's log-sum-exp and label's logit (or 0), [2, rows], to those of the whole vocabulary."""
+    sums, picked = tp.all_gather(mine[None]).wait().unbind(1)  # [tp, rows] twice
+    return sums.logsumexp(0), picked.sum(0)

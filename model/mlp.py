@@ -1,37 +1,73 @@
-"""The MLP: widen, activate, narrow. A gated one widens to two halves [a, b] and passes on act(a) * b."""
+"""The MLP: widen, activate, narrow. A gated one widens to two halves [a, b] and passes on h = act(a) * b.
+
+It keeps its input and the widened values for the backward pass, but not h: the activation's backward pass reads all
+that h is made of, and so makes it again for the price of writing it. That saves a sixth of a layer's activations.
+"""
 
 from functools import partial
+from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from model import kernels
 from model.batch import MicroBatch
-from model.linear import ColumnLinear, RowLinear
+from model.linear import ByHand, ColumnLinear, RowLinear
 from model.settings import ModelSettings
+from parallel.pipeline import Deferred
 from parallel.tensor import TensorParallel
-from precision.fused import fused
+from precision.policy import widen
 
-_gelu_tanh = partial(F.gelu, approximate="tanh")
-ACTIVATIONS = {"gelu": F.gelu, "gelu_tanh": _gelu_tanh, "swiglu": F.silu, "geglu": F.gelu, "geglu_tanh": _gelu_tanh}
+ACTIVATIONS = {"gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "silu": F.silu, "none": lambda a: a}
+GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
 
 class MLP(nn.Module):
-    def __init__(self, settings: ModelSettings, layer: int, tp: TensorParallel) -> None:
+    def __init__(self, settings: ModelSettings, layer: int, tp: TensorParallel, triton: bool) -> None:
         super().__init__()
         d, width, bias, self.gated = settings.hidden_size, settings.mlp_width, settings.add_bias_linear, settings.gated
-        self.activation = None if layer and settings.remove_activation_post_first_layer else settings.mlp_activation
+        self.activation = GATES.get(settings.mlp_activation, settings.mlp_activation)
+        if layer > 0 and settings.remove_activation_post_first_layer:
+            self.activation = "none"
+        self.activate = kernels.choose(activate, triton)
+        self.activate_backward = kernels.choose(activate_backward, triton)
         parts = 2 if self.gated else 1
         self.fc1 = ColumnLinear(d, parts * width, settings.input_std, tp, bias=bias, parts=parts)
         self.fc2 = RowLinear(width, d, settings.output_std, tp, bias=bias)
 
     def forward(self, batch: MicroBatch, x: Tensor) -> Tensor:
-        x = self.fc1(x, batch.deferred)  # [T, F/tp], or [T, 2F/tp]
-        return self.fc2(_activate(x, self.activation, self.gated), batch.deferred)
+        return ByHand.apply(x, self, batch.deferred)
+
+    def output(self, x: Tensor) -> tuple[Tensor, Any]:
+        wide, x = self.fc1.output(x)  # [T, F/tp], or [T, 2F/tp]
+        h = self.activate(wide, self.activation, self.gated, self.fc2.matmuls.input_cast())  # [T, F/tp]
+        return self.fc2.output(h)[0], (x, wide)
+
+    def gradients(self, dy: Tensor, saved: Any, deferred: Deferred | None) -> Tensor:
+        x, wide = saved
+        dh, dy = self.fc2.input_grad(dy)
+        casts = self.fc2.matmuls.input_cast(), self.fc1.matmuls.grad_cast()
+        h, d_wide, sums = self.activate_backward(wide, dh, self.activation, self.gated, self.fc1.learns_bias, *casts)
+        self.fc2.weight_grad(dy, h, deferred)
+        return self.fc1.gradients(d_wide, x, deferred, sums)
 
 
-@fused
-def _activate(x: Tensor, activation: str | None, gated: bool) -> Tensor:
-    a, b = x.chunk(2, -1) if gated else (x, None)
-    if activation:
-        a = ACTIVATIONS[activation](a)  # type: ignore[operator]
-    return a if b is None else a * b
+# A cast is an offer: a kernel may write its result in FP8 at once (precision/fp8.py). These leave that to the linears.
+
+
+def activate(wide: Tensor, activation: str, gated: bool, cast: object = None) -> Tensor:
+    a, *b = widen(wide).chunk(2 if gated else 1, -1)
+    h = ACTIVATIONS[activation](a)  # type: ignore[operator]
+    return (h * b[0] if gated else h).to(wide.dtype)
+
+
+def activate_backward(
+    wide: Tensor, dh: Tensor, activation: str, gated: bool, bias: bool, *casts: object
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """h, the gradient of `wide` and, with `bias`, sums of its rows. The kernel overwrites `dh` and `wide`."""
+    with torch.enable_grad():
+        wide = wide.detach().requires_grad_()
+        h = activate(wide, activation, gated)
+    (d_wide,) = torch.autograd.grad(h, wide, dh)
+    return h.detach(), d_wide, widen(d_wide).sum(0, keepdim=True) if bias else None

@@ -30,11 +30,16 @@ class Rotary:
         if self.span != (start, length):
             angles = torch.arange(start, start + length)[:, None, None] * self.rates
             table = torch.stack([angles.cos(), angles.sin()])
-            self.span, self.table = (
-                (start, length),
-                table.to(like.device, torch.promote_types(like.dtype, torch.float32)),
-            )
+            self.span, self.table = (start, length), table.to(like.device, torch.promote_types(like.dtype, torch.float))
         return self.table
+
+
+def split_heads(qkv: Tensor, table: Tensor | None) -> tuple[Tensor, ...]:
+    """[B, L, groups, A/groups + 2, e] -> q, [B, L, A, e], and k and v, [B, L, groups, e]. A table turns q and k."""
+    q, k, v = (x.flatten(2, 3) for x in qkv.split([qkv.size(3) - 2, 1, 1], 3))
+    if table is None:
+        return q, k, v
+    return rotate(q, table), rotate(k, table), v.contiguous()  # a view would keep all of qkv alive
 
 
 def rotate(x: Tensor, table: Tensor) -> Tensor:  # x: [B, L, heads, e]

@@ -3,18 +3,18 @@
 An update is often smaller than one bf16 step of the weight, so it is applied to an fp32 copy, which is then
 rounded for the next forward pass. The optimizer sees only flat shards, and so is the same for every layout.
 
-Cost: one pass that reads 16 bytes and writes 14 per parameter. Clipping and skipping are decided on the device,
-so the host never waits for the gradient norm.
+Cost, as a kernel: one pass that reads 16 bytes and writes 14 per parameter.
 """
 
 import math
 from collections.abc import Sequence
+from importlib import import_module
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from parallel.bucket import Bucket
-from precision.fused import fused
 from precision.settings import OptimizerSettings
 
 
@@ -29,54 +29,45 @@ def learning_rate(step: int, max_steps: int, settings: OptimizerSettings) -> flo
     return floor + (peak - floor) * (1 + math.cos(math.pi * (step - warmup) / (max_steps - constant - warmup))) / 2
 
 
+class Rule(NamedTuple):
+    """The numbers of one update."""
+
+    factor: float  # unscales and clips the gradient
+    mean_rate: float  # 1 - beta1
+    square_rate: float  # 1 - beta2
+    step_size: float  # the learning rate, corrected for the mean's start at zero
+    unbias: float  # corrects the root of the square for the same
+    eps: float
+    shrink: float  # weight decay
+
+
 class AdamW:
-    def __init__(self, buckets: Sequence[Bucket], settings: OptimizerSettings) -> None:
-        self.buckets, self.settings = buckets, settings
+    def __init__(self, buckets: Sequence[Bucket], settings: OptimizerSettings, triton: bool = False) -> None:
+        self.buckets, self.settings, self.updates = buckets, settings, 0
         self.mean = {bucket: torch.zeros_like(bucket.master) for bucket in buckets}
         self.square = {bucket: torch.zeros_like(bucket.master) for bucket in buckets}
-        self.updates = torch.zeros((), dtype=torch.float64)
+        self.update = import_module("precision.adamw_kernel").update if triton else update
 
-    def step(self, lr: float, grad_norm: Tensor, loss_scale: float = 1.0) -> None:
-        """Unscale, clip, update and round. If `grad_norm`, the unscaled one, is not finite, nothing changes."""
-        s, finite = self.settings, grad_norm.isfinite()
-        self.updates = self.updates.to(grad_norm.device) + finite
-        one = torch.ones_like(grad_norm)
-        clip = (s.clip_grad / (grad_norm + 1e-6)).clamp(max=1) if s.clip_grad else one
-        step_size = lr / (1 - s.adam_beta1**self.updates)
-        unbias = (1 - s.adam_beta2**self.updates).rsqrt()
-        rates = one - s.adam_beta1, one - s.adam_beta2
-        scalars = torch.stack([clip / loss_scale, *rates, step_size, unbias, one * lr * s.wd])
-        scalars = scalars.where(finite, 0)
-        if self.buckets:  # a stage may be frozen whole
-            scalars = scalars.to(self.buckets[0].master)
-
+    def step(self, lr: float, grad_norm: float, loss_scale: float = 1.0) -> None:
+        """Unscale, clip, update and round. `grad_norm` is the unscaled gradient's."""
+        s, self.updates = self.settings, self.updates + 1
+        clip = min(1.0, s.clip_grad / (grad_norm + 1e-6)) if s.clip_grad else 1.0
+        step_size, unbias = lr / (1 - s.adam_beta1**self.updates), (1 - s.adam_beta2**self.updates) ** -0.5
         for bucket in self.buckets:
-            master, weights = bucket.master, bucket.weight_shard
-            offloaded = master.device != weights.device
-            rounded = torch.empty_like(master, dtype=weights.dtype) if offloaded else weights
-            grad, decay = bucket.grad_shard.to(master.device), bucket.like.decay
-            _update(master, self.mean[bucket], self.square[bucket], rounded, grad, scalars, s.adam_eps, decay)
-            if offloaded:
-                weights.copy_(rounded)
+            shrink = lr * s.wd if bucket.like.decay else 0.0
+            rule = Rule(clip / loss_scale, 1 - s.adam_beta1, 1 - s.adam_beta2, step_size, unbias, s.adam_eps, shrink)
+            state = bucket.master, self.mean[bucket], self.square[bucket]
+            if bucket.master.device == bucket.weight_shard.device:
+                self.update(*state, bucket.weight_shard, bucket.grad_shard, rule)
+            else:  # offloaded to the host
+                update(*state, bucket.weight_shard, bucket.grad_shard.cpu(), rule)
             bucket.gathering = None
 
 
-@fused
-def _update(
-    master: Tensor,
-    mean: Tensor,
-    square: Tensor,
-    rounded: Tensor,
-    grad: Tensor,
-    scalars: Tensor,
-    eps: float,
-    decay: bool,
-) -> None:
-    factor, mean_rate, square_rate, step_size, unbias, shrink = scalars.unbind()
-    grad = grad.nan_to_num(0, 0, 0) * factor  # a skipped step has all scalars 0, but 0 * inf would be NaN
-    mean += mean_rate * (grad - mean)
-    square += square_rate * (grad * grad - square)
-    if decay:
-        master -= shrink * master
-    master -= step_size * mean / (square.sqrt() * unbias + eps)
-    rounded.copy_(master)
+def update(master: Tensor, mean: Tensor, square: Tensor, rounded: Tensor, grad: Tensor, rule: Rule) -> None:
+    grad = grad * rule.factor
+    mean.lerp_(grad, rule.mean_rate)
+    square.lerp_(grad.square_(), rule.square_rate)
+    master.add_(master, alpha=-rule.shrink)
+    master.addcdiv_(mean, square.sqrt().mul_(rule.unbias).add_(rule.eps), value=-rule.step_size)
+    rounded.copy_(master.to(rounded.dtype))

@@ -18,8 +18,8 @@ from errors import UserError, require
 class Float8:
     """An [m, n] matrix, whose values are its codes times `inverse_scale`."""
 
-    rows: Tensor | None  # [m, n] bytes
-    columns: Tensor | None  # [n, m] bytes
+    rows: Tensor | None  # [m, n] codes
+    columns: Tensor | None  # [n, m] codes
     inverse_scale: Tensor
     dtype: torch.dtype
 
@@ -69,7 +69,8 @@ def matmul(
     """a b + bias in bf16, or added to an fp32 matrix. `fast` keeps partial sums in the units' own narrower format."""
     te = library()
     left, right = (
-        te.Storage(data=x.rows, fp8_scale_inv=x.inverse_scale, fp8_dtype=te.formats[x.dtype]) for x in (a, b.T)
+        te.Storage(data=x.rows.view(torch.uint8), fp8_scale_inv=x.inverse_scale, fp8_dtype=te.formats[x.dtype])  # type: ignore[union-attr]
+        for x in (a, b.T)
     )
     options = {"out_dtype": torch.bfloat16} if add_to is None else {"out_dtype": add_to.dtype, "accumulate": True}
     return te.gemm(right, left, out=add_to, bias=bias, use_split_accumulator=not fast, **options)[0]

@@ -6,7 +6,8 @@ and the cast notes the new one as it goes; the first step, which has no history,
 
 Scales change only between steps, and amaxes combine by maximum over micro-batches and ranks. A recomputed forward
 pass therefore repeats the first exactly and records nothing new, and the scales are the same on every rank.
-Weights, gradients and collectives stay as in bf16. Cost: a cast per operand, reading 2 bytes and writing 1 or 2.
+Weights, gradients and collectives stay as in bf16. Cost: a cast per operand, reading 2 bytes and writing 1 or 2,
+except for the MLP's wide ones, which the activation's kernel writes in FP8 to begin with.
 """
 
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from torch import Tensor
 from parallel.collectives import Group
 from precision import engine
 from precision.engine import Float8
-from precision.matmul import Matmuls, accumulate
+from precision.matmul import Cast, Matmuls, accumulate
 
 HISTORY = 16
 INPUT, WEIGHT, GRAD = range(3)
@@ -55,8 +56,15 @@ class Fp8:
             self.scale.copy_(self.tops / self.history.amax(0).clamp(min=SMALLEST_AMAX))
             self.known = True
 
-    def cast(self, x: Tensor, linear: int, role: int, both_ways: bool) -> Float8:
+    def planned(self, linear: int, role: int) -> Cast | None:
+        """The cast, if its scale is known ahead of the tensor."""
+        place = linear, slice(role, role + 1)
+        return Cast(FORMATS[role], self.scale[place], self.amax[place]) if self.known else None
+
+    def cast(self, x: Tensor | Float8, linear: int, role: int, both_ways: bool) -> Float8:
         """Row by row and, with `both_ways`, column by column too."""
+        if isinstance(x, Float8):
+            return x
         if not x.is_contiguous():  # channels first
             return self.cast(x.T.contiguous(), linear, role, both_ways=True).T
         scale = self.scale[linear, role : role + 1]
@@ -85,9 +93,14 @@ class Fp8Matmuls(Matmuls):
         if not (self.fp8.wgrad and weight.requires_grad):
             accumulate(weight, dy, x)
             return
-        if isinstance(x, Tensor):  # sequence parallelism has gathered it anew
-            x = self.fp8.cast(x, self.linear, INPUT, both_ways=True)
+        x = self.fp8.cast(x, self.linear, INPUT, both_ways=True)  # it may have been gathered, or made, anew
         engine.matmul(dy.T, x, add_to=weight.grad)
+
+    def input_cast(self) -> Cast | None:
+        return self.fp8.planned(self.linear, INPUT) if self.fp8.wgrad else None
+
+    def grad_cast(self) -> Cast | None:
+        return self.fp8.planned(self.linear, GRAD) if self.fp8.wgrad else None
 
     def _weight(self, weight: Tensor) -> Float8:
         cast = self.fp8.weights.get(self.linear) or self.fp8.cast(weight.detach(), self.linear, WEIGHT, both_ways=True)

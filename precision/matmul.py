@@ -1,11 +1,19 @@
 """A linear layer's three matmuls: the output, the input's gradient and the weight's. precision/fp8.py has others."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from precision.policy import widen
+
+
+class Cast(NamedTuple):
+    """How to write an operand in FP8: times `scale`, raising `amax` to its largest magnitude."""
+
+    dtype: torch.dtype
+    scale: Tensor
+    amax: Tensor
 
 
 class Matmuls:
@@ -20,6 +28,14 @@ class Matmuls:
     def weight_grad(self, weight: Tensor, dy: Any, x: Any) -> None:
         accumulate(weight, dy, x)
 
+    # A kernel that makes x, or dy, may ask how to cast it, and save the matmuls that pass.
+
+    def input_cast(self) -> Cast | None:
+        return None
+
+    def grad_cast(self) -> Cast | None:
+        return None
+
 
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, channels_first: bool = False) -> Tensor:
     """a b + bias. With `channels_first`, the [T, n] result lies in memory as [n, T], at no cost."""
@@ -29,11 +45,20 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, channels_first: boo
 
 
 def accumulate(weight: Tensor, dy: Tensor, x: Tensor) -> None:
-    """weight.grad += dyᵀ x, summed in the gradient's precision. A frozen weight has none."""
-    grad = weight.grad
-    if grad is None:
-        return
-    if x.is_cuda and x.dtype != grad.dtype:
-        torch.addmm(grad, dy.T, x, out_dtype=grad.dtype, out=grad)
+    """weight.grad += dyᵀ x. A frozen weight has no gradient."""
+    if weight.grad is not None:
+        _add_product(weight.grad, dy.T, x)
+
+
+def accumulate_bias(bias: Tensor | None, dy: Tensor) -> None:
+    """A bias is a weight whose input is always 1."""
+    if bias is not None and bias.grad is not None:
+        _add_product(bias.grad[None], dy.new_ones(1, len(dy)), dy)
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """Summed in the total's precision."""
+    if total.is_cuda and a.dtype != total.dtype:
+        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
     else:
-        grad.addmm_(widen(dy).T, widen(x))
+        total.addmm_(widen(a), widen(b))

@@ -7,7 +7,7 @@ from itertools import islice
 from data.tokenizer import Tokenizer
 from errors import require
 from model.decoder import Decoder
-from model.linear import ColumnLinear, RowLinear
+from model.linear import Linear
 from model.lora import add_adapters, matches
 from model.sampling import generate
 from parallel.data import DataParallel
@@ -18,6 +18,7 @@ from precision.fp8 import Fp8, Fp8Matmuls
 from precision.policy import Policy
 from precision.scaler import LossScaler
 from run.layout import chunk_sizes
+from run.replay import Replayed, worth_replaying
 from run.settings import Settings
 
 PROMPTS = ("    def ", "        if ", "    raise ", "    return ")
@@ -34,7 +35,7 @@ def build(s: Settings, grid: Grid) -> tuple[DataParallel, Pipeline, Fp8 | None]:
     model = make_model(s, grid, fp8)
     store = hold(model, s, grid)
     store.fill(lambda name, shard: shard.initial_value(name, s.seed, grid.device))
-    pipeline = Pipeline(
+    pipeline = (Replayed if worth_replaying(s, grid) else Pipeline)(
         model.chunks,
         model.head,
         store,
@@ -60,7 +61,7 @@ def make_model(s: Settings, grid: Grid, fp8: Fp8 | None = None) -> Decoder:
     )
     if fp8:  # four linears per layer; the embedding and the logits stay in bf16
         for index, layer in model.layers.items():
-            linears = [module for module in layer.modules() if isinstance(module, ColumnLinear | RowLinear)]
+            linears = [module for module in layer.modules() if isinstance(module, Linear)]
             for number, linear in enumerate(linears, start=4 * int(index)):
                 linear.matmuls = Fp8Matmuls(fp8, number)
     if s.lora_dim:

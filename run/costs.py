@@ -99,10 +99,8 @@ class Costs:
         s, d = self.s, self.s.hidden_size
         operand = 1 if s.fp8_wgrad and not s.lora_dim else self.value  # a linear's input
         gathered = self.tp > 1 and s.sequence_parallel
-        norms = 2 * (
-            self.stream + self.own_tokens * d * ((self.value if gathered else operand) + (s.hidden_dropout > 0))
-        )
-        sliced: float = s.mlp_width * ((1 + s.gated) * self.value + operand)
+        norms = 2 * (self.stream + self.own_tokens * d * (self.value if gathered else operand))
+        sliced: float = s.mlp_width * (1 + s.gated) * self.value
         if s.pattern[index] != "*":
             sliced += d * (3 * self.value + operand)
         elif s.selective_activation_checkpointing:
@@ -131,7 +129,7 @@ class Costs:
     def _temporary(self, stage: int) -> float:
         """The most that one backward pass needs for a moment: an MLP's, attention's under CP, or the head's."""
         s, row = self.s, self.tokens * self.value
-        options = [row * (2 + s.gated) * s.mlp_width / self.tp + row * s.hidden_size]
+        options = [row * (s.mlp_width / self.tp * (2.5 + s.gated if s.fp8_wgrad else 1) + 2 * s.hidden_size)]
         if self.cp > 1 and "*" in s.pattern:
             options.append(3 * row * self.cp * self.keys_values / self.tp)
         if stage == self.pp - 1:

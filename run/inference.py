@@ -25,7 +25,7 @@ from run.state import State
 NOT_TRAINING = {
     "freeze": "*",
     **dict.fromkeys(("experiment_dir", "lora_dim", "lora_alpha", "lora_targets")),
-    **dict.fromkeys(("compile", "sequence_parallel", "fp8", "fp8_wgrad"), False),
+    **dict.fromkeys(("sequence_parallel", "fp8", "fp8_wgrad"), False),
     **dict.fromkeys(("context_parallel_size", "pipeline_model_parallel_size"), 1),
 }
 
@@ -40,7 +40,7 @@ class Loaded:
 
 @contextmanager
 def open_model(checkpoint: str, flags: list[str]) -> Iterator[Loaded]:
-    """Under a launcher, all ranks form one TP group. Nothing is compiled, since shapes keep changing."""
+    """Under a launcher, all ranks form one TP group."""
     place = Place.of(os.environ)
     s = load(read_flags(flags) | NOT_TRAINING | {"ckpt_dir": checkpoint, "tensor_parallel_size": place.world_size})
     tokenizer = choose_tokenizer(s)

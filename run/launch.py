@@ -22,7 +22,6 @@ import yaml
 
 from errors import UserError, end, require
 from parallel.grid import Grid, make_grid
-from precision.fused import compilation
 from run.nccl import nccl_options
 from run.settings import Settings
 from run.stop import on_sigterm
@@ -134,7 +133,6 @@ def join(settings: Settings, place: Place) -> Iterator[Grid]:
         device = torch.device("cpu")
         if settings.accelerator == "cuda":
             device = _take_gpu(place)
-            stack.enter_context(compilation(settings.compile))
             if settings.deterministic:
                 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
                 stack.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())

@@ -71,7 +71,7 @@ def _device(s: Settings, has_gpu: bool) -> None:
     require(has_gpu or s.accelerator != "cuda", "--accelerator cuda: PyTorch sees no GPU here; try cpu")
     s.accelerator = "cuda" if has_gpu and s.accelerator != "cpu" else "cpu"
     s.precision = s.precision or ("bf16" if s.accelerator == "cuda" else "fp32")
-    if s.accelerator == "cpu" or s.precision == "fp64":
+    if s.accelerator == "cpu" or s.precision == "fp64" or not s.compile:
         s.kernels = "reference"
 
 

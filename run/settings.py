@@ -24,9 +24,9 @@ class RunSettings:
     seed: Annotated[int, "of the initial weights, the sample order and dropout"] = 1234
     val_check_interval: Annotated[int | None, "steps between validations (unset: half of the run)"] = None
     limit_val_batches: Annotated[int, "global batches per validation; 0 for none"] = 20
-    compile: Annotated[bool, "on a GPU, compile the element-wise work"] = True
+    compile: Annotated[bool, "--no-compile is --kernels reference"] = True
     deterministic: Annotated[bool, "on a GPU, use only kernels that give the same bits each time; slower"] = False
-    kernels: Annotated[Literal["triton", "reference"], "on a GPU, what runs the Hyena operators"] = "triton"
+    kernels: Annotated[Literal["triton", "reference"], "on a GPU, what does the work between matmuls"] = "triton"
 
 
 @dataclass(kw_only=True)

@@ -70,19 +70,19 @@ class State:
         return [x for x in self.slices(moments, once=True) if x.name.removeprefix(WEIGHTS) not in without]
 
     def counters(self) -> dict[str, Any]:
-        return {"adam_updates": int(self.optimizer.updates), "scaler": self.scaler.state_dict()}
+        return {"adam_updates": self.optimizer.updates, "scaler": self.scaler.state_dict()}
 
     def resume(self, checkpoint: Checkpoint) -> None:
         """Everything that it holds. Only FP8's scales may be missing, after a run without FP8."""
         self._read(checkpoint, checkpoint.shapes, moments=True)
-        self.optimizer.updates.fill_(checkpoint.index["counters"]["adam_updates"])
+        self.optimizer.updates = checkpoint.index["counters"]["adam_updates"]
         if checkpoint.index["settings"]["precision"] == "fp16":
             self.scaler.load_state_dict(checkpoint.index["counters"]["scaler"])
 
     def start_from(self, source: Source, names: set[str], moments: bool) -> None:
         """The named weights, and perhaps their moments. Scales belong to the run that measured them."""
         self._read(source, {prefix + name for prefix in (WEIGHTS, MEAN, SQUARE) for name in names}, moments)
-        self.optimizer.updates.fill_(source.updates)
+        self.optimizer.updates = source.updates
 
     def _read(self, checkpoint: Checkpoint | Source, names: Container[str], moments: bool) -> None:
         checkpoint.read(piece for piece in self.slices(moments, once=False) if piece.name in names)

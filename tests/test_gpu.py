@@ -1,4 +1,4 @@
-"""The tuned path: bf16, Triton kernels, compilation and NCCL. With one GPU, the ranks share it."""
+"""The tuned path: bf16, Triton kernels, CUDA graphs and NCCL. With one GPU, the ranks share it."""
 
 import importlib.util
 from itertools import islice
@@ -54,7 +54,7 @@ def assert_follows(got, want, loss_tolerance, grad_tolerance):
     ],
 )
 def test_tuned_path_follows_plain_fp32(data, model, changes):
-    plain = run(MODELS[model] | data | {"precision": "fp32", "kernels": "reference", "compile": False})
+    plain = run(MODELS[model] | data | {"precision": "fp32", "kernels": "reference"})
     assert_follows(run(MODELS[model] | data | changes), plain, 1e-2, 5e-2)
 
 
@@ -79,7 +79,7 @@ def test_layout_follows_one_rank(data, ranks, model, layout):
 
 def test_nccl_options_and_sharp_are_accepted(data, tmp_path):
     (tmp_path / "nccl.yaml").write_text("dp: {min_ctas: 1, max_ctas: 2, net_name: socket, is_high_priority_stream: on}")
-    settings = MODELS["llama"] | data | {"compile": False}
+    settings = MODELS["llama"] | data
     options = {"nccl_communicator_config_path": tmp_path / "nccl.yaml", "use_sharp": True}
     assert_follows(on_ranks(2, run, [settings | options])[0][0], run(settings), 1e-2, 5e-2)
 
@@ -101,7 +101,7 @@ def test_resume_is_bit_identical_with_deterministic_kernels(data, tmp_path, fp8)
 
 def test_odd_lengths_lora_and_nested_recompute(data):
     settings = MODELS["evo2"] | data | {"seq_length": 501, "lora_dim": 8, "lr": 3e-3, "fp8_hyena_projection": True}
-    plain = run(settings | {"precision": "fp32", "kernels": "reference", "compile": False})
+    plain = run(settings | {"precision": "fp32", "kernels": "reference"})
     tuned = run(settings | {"every": 2, "nested_recompute": True})
     assert plain["metrics"][-1]["loss"] < plain["metrics"][0]["loss"] - 0.3
     for got, want in zip(tuned["metrics"], plain["metrics"]):
@@ -119,3 +119,23 @@ def test_pieces_and_single_tokens_give_the_cpus_scores(data, tmp_path, model):
             got, _ = log_likelihoods(loaded.model, tokens[:, :length].to(loaded.grid.device), piece)
             assert_close(got, want[:, : length - 1], 2e-2)
         assert max(islice(generate(loaded.model, [65, 67], context=8, choices=257), 12)) < 257
+
+
+def test_dropout_masks_survive_recompute(data):
+    settings = MODELS["gpt"] | data | {"hidden_dropout": 0.1, "attention_dropout": 0.1, "deterministic": True}
+    want = run(settings)
+    for changes in ({"every": 1}, {"selective": True}):
+        assert run(settings | changes)["metrics"] == want["metrics"]
+    assert_close(
+        want["metrics"][-1]["val_loss"], run(settings | {"kernels": "reference"})["metrics"][-1]["val_loss"], 3e-2
+    )
+
+
+def test_a_replayed_graph_computes_what_the_calls_do(data, monkeypatch):
+    settings = MODELS["gpt"] | data | {"reset_position_ids": True, "val_check_interval": 2, "every": 2}
+    replays, real = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(real(graph)))
+    got = run(settings)
+    monkeypatch.setattr("run.replay.SMALL", 0)
+    assert_follows(got, run(settings), 1e-3, 1e-2)
+    assert len(replays) == 6 * 2 - 1

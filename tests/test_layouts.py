@@ -216,9 +216,10 @@ def dropout_seeds(settings):
     seeds, real = {}, MicroBatch.dropout
 
     def spy(batch, rate, *site):
-        if rate := real(batch, rate, *site):
-            seeds[batch.place[1:3], site[:2] if site[0] != "embedding" else site[:1]] = torch.initial_seed()
-        return rate
+        dropout = real(batch, rate, *site)
+        if dropout.rate:
+            seeds[batch.place[1:3], site[:2] if site[0] != "embedding" else site[:1]] = dropout.seed
+        return dropout
 
     MicroBatch.dropout = spy
     observe(settings)

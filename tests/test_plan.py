@@ -11,20 +11,12 @@ from tools.plan import GIB, HEADROOM, alternatives, costs_of, main, peak
 
 # Peak GiB that PyTorch allocated on an H100: in train.py, or for several GPUs in benchmarks/memory.py.
 MEASURED = {
-    "--model-size 1b": 45.6,
-    "--model-size 1b --fp8 --fp8-wgrad": 43.8,
-    "--model-size gpt-124m": 24.9,
-    "--model-size llama-1b": 47.1,
-    "--model-size llama-1b --fp8 --fp8-wgrad": 46.4,
-    "--model-size llama-8b-8l": 57.8,
-    "--model-size test": 34.1,
-    "--model-size 1b-65k": 35.4,
-    "--model-size 1b-262k": 55.8,
-    "--model-size 1b-lora": 16.2,
-    "--model-size 7b-lora": 19.0,
-    "--model-size 7b --devices 8": 51.2,
-    "--model-size 40b --devices 8 --num-nodes 8": 31.0,
-    "--model-size 7b-262k --devices 8 --num-nodes 8": 36.1,
+    "--model-size 1b": 41.7,
+    "--model-size 1b --micro-batch-size 4": 64.8,
+    "--model-size gpt-124m": 19.3,
+    "--model-size llama-1b": 43.1,
+    "--model-size llama-1b --fp8 --fp8-wgrad": 44.4,
+    "--model-size llama-8b-8l --micro-batch-size 2": 64.2,
 }
 
 

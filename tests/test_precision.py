@@ -141,16 +141,22 @@ def poisoned(steps, value=math.inf, rank=0):
 
 
 def overflow_on_the_last_rank(settings):
-    states, real = [], train.AdamW.step
+    states, optimizers = [], []
 
-    def step(optimizer, *arguments):
-        real(optimizer, *arguments)
+    def make(*arguments, real=train.AdamW, **options):
+        optimizers.append(real(*arguments, **options))
+        return optimizers[0]
+
+    def update(scaler, overflow, real=LossScaler.update):  # called once per step, after the update
+        real(scaler, overflow)
+        (optimizer,) = optimizers
         flats = [
             x for b in optimizer.buckets for x in (b.master, b.weight_shard, optimizer.mean[b], optimizer.square[b])
         ]
-        states.append(torch.cat([*flats, optimizer.updates[None]]))
+        states.append(torch.cat([*flats, torch.tensor([optimizer.updates])]))
 
-    with poisoned({2, 4, 5}, rank=1), mock.patch.object(train.AdamW, "step", step):
+    watched = mock.patch.object(LossScaler, "update", update)
+    with poisoned({2, 4, 5}, rank=1), mock.patch.object(train, "AdamW", make), watched:
         metrics = observe(settings)["metrics"]
     unchanged = [torch.equal(a, b) for a, b in zip(states, states[1:])]
     return [(m["loss_scale"], m["skipped"]) for m in metrics], unchanged
