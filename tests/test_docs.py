@@ -1,6 +1,7 @@
 """The docs: the tour's examples run and print what it shows, other commands parse, and links and names are real.
 
-After changing a setting, rewrite the tables of docs/settings.md with `PYTHONPATH=. python tests/test_docs.py`.
+`PYTHONPATH=. python tests/test_docs.py` rewrites the tables of docs/settings.md, and the numbers in the tour's outputs.
+Read the diff afterwards: the tour's prose quotes some of them.
 """
 
 import ast
@@ -11,6 +12,8 @@ import shlex
 from contextlib import chdir, redirect_stdout, suppress
 from functools import cache
 from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Literal, get_args, get_origin, get_type_hints
 from unittest import mock
 from xml.etree import ElementTree
@@ -27,6 +30,7 @@ from tools.__main__ import VERBS
 DOCS, TOUR = ROOT / "docs", ROOT / "docs" / "tour"
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 CHAPTERS = sorted(TOUR.glob("[0-9]*.md"))
+REWRITE = "PYTHONPATH=. python tests/test_docs.py"
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
@@ -167,16 +171,37 @@ def output_of(folder, language, code):
     return run_here((folder, language, code))
 
 
-@pytest.mark.parametrize("chapter", CHAPTERS, ids=lambda page: page.name)
-def test_the_tours_examples_print_what_it_shows(chapter, tmp_path):
-    for name in ("train.py", "docs", "LICENSE"):
-        (tmp_path / name).symlink_to(ROOT / name)
+def stale_examples(chapter):
+    """(code, shown, printed) of each example that does not print what the page shows."""
     found = blocks(chapter)
     assert found
-    for (language, code), (kind, shown) in zip(found[::2], found[1::2], strict=True):
-        assert language in ("sh", "python") and kind == "text", "each example is followed by its output"
-        printed = output_of(tmp_path, language, code)
-        assert same_lines(shown.splitlines(), printed.splitlines()), f"{code}\nnow prints\n\n{printed}"
+    with TemporaryDirectory() as folder:
+        for name in ("train.py", "docs", "LICENSE"):
+            Path(folder, name).symlink_to(ROOT / name)
+        for (language, code), (kind, shown) in zip(found[::2], found[1::2], strict=True):
+            assert language in ("sh", "python") and kind == "text", "each example is followed by its output"
+            printed = output_of(folder, language, code)
+            if not same_lines(shown.splitlines(), printed.splitlines()):
+                yield code, shown, printed
+
+
+@pytest.mark.parametrize("chapter", CHAPTERS, ids=lambda page: page.name)
+def test_the_tours_examples_print_what_it_shows(chapter):
+    stale = [f"{code}\nnow prints\n\n{printed}" for code, _, printed in stale_examples(chapter)]
+    assert not stale, "\n".join([*stale, f"If that is right, run: {REWRITE}"])
+
+
+def with_new_numbers(shown, printed):
+    """Each whole line gives way to the next printed one that has the same words between its numbers."""
+
+    def form(line):
+        return re.sub(r"\d[\d.,]*", "0", line).split()
+
+    lines, remaining = [], iter(printed.splitlines())
+    for line in shown.splitlines():
+        alike = (new for new in remaining if form(new) == form(line))
+        lines.append(line if line.endswith("...") else next(alike, line))
+    return "\n".join(lines) + "\n"
 
 
 # Commands that need GPUs or a user's files
@@ -229,7 +254,7 @@ def test_flags_presets_and_files_exist(page):
 
 # The tables of settings
 
-TABLES_FOLLOW = "<!-- The rest is written from the dataclasses by: PYTHONPATH=. python tests/test_docs.py -->\n"
+TABLES_FOLLOW = f"<!-- The rest is written from the dataclasses by: {REWRITE} -->\n"
 
 
 def setting_row(name, annotated):
@@ -253,8 +278,11 @@ def settings_page():
 
 
 def test_the_settings_page_is_the_dataclasses():
-    assert (DOCS / "settings.md").read_text() == settings_page(), "run: PYTHONPATH=. python tests/test_docs.py"
+    assert (DOCS / "settings.md").read_text() == settings_page(), f"run: {REWRITE}"
 
 
 if __name__ == "__main__":
     (DOCS / "settings.md").write_text(settings_page())
+    for chapter in CHAPTERS:
+        for _, shown, printed in stale_examples(chapter):
+            chapter.write_text(chapter.read_text().replace(shown, with_new_numbers(shown, printed)))
