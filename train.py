@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,32 +58,32 @@ def train(s: Settings, grid: Grid, tokenizer: Tokenizer, checkpoints: Checkpoint
             if fp8:
                 fp8.start_step()
             store.zero_grads()
-            loss = pipeline.run(batches, scale=scaler.scale * reciprocal(count))
+            my_loss = pipeline.run(batches, scale=scaler.scale * reciprocal(count))
             store.finish_grads()
 
             # Only here does the host wait for the device. The norm is finite only if every rank's gradients are.
-            loss, norm = torch.stack([mean(loss, count, grid), store.grad_norm() / scaler.scale]).tolist()
-            metrics = {"loss": loss, "grad_norm": norm, "lr": learning_rate(step - 1, s.max_steps, s)}
-            overflow = not math.isfinite(metrics["grad_norm"])
+            loss, norm = torch.stack([mean(my_loss, count, grid), store.grad_norm() / scaler.scale]).tolist()
+            lr, overflow = learning_rate(step - 1, s.max_steps, s), not math.isfinite(norm)
+            metrics = {"loss": loss, "grad_norm": norm, "lr": lr}
+            if scaler.enabled:
+                metrics |= {"loss_scale": scaler.scale, "skipped": overflow}
 
             # Unscale, clip and update. Each rank updates its shard; the next forward pass gathers the new weights.
             checkpoints.wait_for_copy()
             if not overflow:
-                optimizer.step(metrics["lr"], metrics["grad_norm"], scaler.scale)
+                optimizer.step(lr, norm, scaler.scale)
+            scaler.update(overflow)
             if fp8:
                 fp8.finish_step(grid.world)
-            if scaler.enabled:
-                metrics |= {"loss_scale": scaler.scale, "skipped": overflow}
-            scaler.update(overflow)
             require(
                 scaler.futile_steps < (FUTILE_STEPS if scaler.enabled else 1),
-                f"the gradient of step {step} is not finite (loss {metrics['loss']:.4g}); try a lower --lr than {s.lr}",
+                f"the gradient of step {step} is not finite (loss {loss:.4g}); try a lower --lr than {s.lr}",
             )
 
             # Validate, log, save.
             if corpus.validation and s.due(step, s.validation_interval):
                 with log.off_the_clock():
-                    hurry = lambda: stop.urgent(checkpoints.seconds_per_save)  # noqa: E731
+                    hurry = partial(stop.urgent, checkpoints.seconds_per_save)
                     metrics |= validate(s, grid, pipeline, corpus.validation, hurry)
             progress.advance(s.batch, metrics.get("val_loss"))
             log.step(step, metrics)

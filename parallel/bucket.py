@@ -70,7 +70,8 @@ class Bucket:
         self.release_weights()
 
         self.master = self.weight_shard  # frozen weights have neither a master nor a gradient
-        self.reducing: Pending | None = None
+        self.over_shards: Pending | None = None  # the gradient's two sums, while they are under way
+        self.over_replicas: Pending | None = None
         if self.trainable:
             wide = torch.promote_types(dtype, torch.float32)
             self.master = torch.zeros_like(self.weight_shard, dtype=wide, device=master_device)
@@ -104,24 +105,35 @@ class Bucket:
 
     def open_grads(self) -> None:
         """Make `grads` ready to be added to."""
-        self.finish_reduce()
+        self.finish_shard_sum()
         if self.transient_grads:
             _allocate(self.grads).zero_()
 
-    def start_reduce(self, wire: torch.dtype | None) -> None:
-        """Sum `grads` over the shard group, each rank getting its shard; `wire` is a narrower dtype to send."""
-        if self.shards.size > 1:
-            self.reducing = self.shards.reduce_scatter(self.grads.to(dtype=wire))
+    # A gradient is summed over the shard group, each rank getting its shard, and then over that shard's replicas.
+    # `wire` is a narrower dtype to send.
 
-    def finish_reduce(self) -> None:
-        if self.reducing is None:
+    def start_shard_sum(self, wire: torch.dtype | None) -> None:
+        if self.shards.size > 1:
+            self.over_shards = self.shards.reduce_scatter(self.grads.to(dtype=wire))
+
+    def finish_shard_sum(self) -> None:
+        if self.over_shards is None:
             return
-        summed, self.reducing = self.reducing.wait(), None
+        summed, self.over_shards = self.over_shards.wait(), None
         if self.transient_grads:
             self.grad_shard += summed
             _free(self.grads)
         else:
             self.grad_shard.copy_(summed)
+
+    def start_replica_sum(self, wire: torch.dtype | None) -> None:
+        if self.replicas.size > 1:
+            self.over_replicas = self.replicas.all_reduce(self.grad_shard.to(dtype=wire))
+
+    def finish_replica_sum(self) -> None:
+        if self.over_replicas is not None:
+            self.grad_shard.copy_(self.over_replicas.wait())
+            self.over_replicas = None
 
     def pieces(self, once: bool = False) -> Iterator[Piece]:
         """What this rank's shard holds. With `once`, ranks that hold the same divide it: no value comes up twice."""

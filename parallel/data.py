@@ -24,7 +24,6 @@ import torch
 from torch import Tensor, nn
 
 from parallel.bucket import Bucket
-from parallel.collectives import Pending
 from parallel.grid import Grid
 from parallel.settings import LayoutSettings
 from parallel.shard import Shard, shard_of
@@ -69,11 +68,7 @@ class DataParallel:
             self.buckets.append(bucket)
             self.of_block[block].append(bucket)
         self.trainable = [bucket for bucket in self.buckets if bucket.trainable]
-        # A gradient's way: `reduce` starts its reduce-scatter. One block later `_land` waits for that and, if this
-        # was the step's last micro-batch, starts the all-reduce over replicas. `finish_grads` waits for those.
-        self.in_flight: list[Bucket] = []  # in their reduce-scatter
-        self.complete: list[Bucket] = []  # of those, the ones that have seen the last micro-batch
-        self.totals: dict[Bucket, Pending] = {}  # in their all-reduce
+        self.in_flight: list[tuple[Bucket, bool]] = []  # the previous block's, and whether for the last micro-batch
 
     # Weights
 
@@ -118,32 +113,30 @@ class DataParallel:
 
     def reduce(self, block: nn.Module | None, last: bool) -> None:
         """A micro-batch has added its gradients to `block`. Send them on, while the next block works."""
-        due = [bucket for bucket in self.of_block[block] if bucket.trainable and (last or bucket.transient_grads)]
         self._land()
-        for bucket in due:
-            bucket.start_reduce(self.wire)
-        self.in_flight, self.complete = due, due if last else []
+        for bucket in self.of_block[block]:
+            if bucket.trainable and (last or bucket.transient_grads):  # gradients that stay can wait for the last
+                bucket.start_shard_sum(self.wire)
+                self.in_flight.append((bucket, last))
         if not self.settings.overlap_grad_reduce:
             self._land()
-            for pending in self.totals.values():
-                pending.wait()
+            for bucket in self.of_block[block]:
+                bucket.finish_replica_sum()
 
     def _land(self) -> None:
-        for bucket in self.in_flight:
-            bucket.finish_reduce()
-        if self.grid.replicas.size > 1:
-            for bucket in self.complete:
-                self.totals[bucket] = self.grid.replicas.all_reduce(bucket.grad_shard.to(dtype=self.wire))
-        self.in_flight = self.complete = []
+        for bucket, last in self.in_flight:
+            bucket.finish_shard_sum()
+            if last:
+                bucket.start_replica_sum(self.wire)
+        self.in_flight = []
 
     def finish_grads(self) -> None:
         """After this, each `grad_shard` holds the gradient of the whole global batch."""
         self.reduce(None, last=True)
         self._land()
-        while self.totals:
-            bucket, pending = self.totals.popitem()
-            bucket.grad_shard.copy_(pending.wait())
         for bucket in self.trainable:
+            bucket.finish_replica_sum()
+            # TP ranks, and the stages that tie an embedding, hold copies of some parameters too.
             if not (bucket.like.partial or bucket.is_first_copy):
                 bucket.grad_shard.zero_()  # each copy has the whole gradient: all take the first's, bit for bit
             for group in bucket.like.copies:

@@ -44,6 +44,14 @@ Tape = dict[nn.Module, Record]
 
 
 @dataclass
+class Kept:
+    """What a segment's forward pass leaves: its tape, or the input from which to redo that, or neither."""
+
+    tape: Tape | None = None
+    input: Stream | None = None
+
+
+@dataclass
 class Pipeline:
     # This stage's chunks by number, each a list of segments of blocks: block(batch, *stream) -> stream.
     # A segment is the unit of recompute.
@@ -97,18 +105,27 @@ class Pipeline:
             sending.wait()
         return loss
 
-    def _forward(self, chunk: int, batch: MicroBatch, stream: Stream, training: bool) -> tuple[Stream, list]:
-        """Return the chunk's output and, for each segment, its tape, the input from which to redo that, or neither."""
-        saved: list[Tape | Stream | None] = []
-        for blocks in self.chunks[chunk]:
+    def _forward(self, chunk: int, batch: MicroBatch, stream: Stream, training: bool) -> tuple[Stream, list[Kept]]:
+        kept = [Kept() for _ in self.chunks[chunk]]
+        for index, blocks in enumerate(self.chunks[chunk]):
             # The model's last segment is about to go backward, so recomputing it would save nothing.
             final = self.head is not None and blocks is self.chunks[max(self.chunks)][-1]
-            tape: Tape | None = {} if training and (final or not self.recompute) else None
-            if training:
-                kept_input = stream if len(saved) % self.keep_every == 0 else None
-                saved.append(kept_input if tape is None else tape)
-            stream = self._run_blocks(blocks, batch, stream, tape)
-        return stream, saved
+            if training and (final or not self.recompute):
+                kept[index].tape = {}
+            elif training and index % self.keep_every == 0:
+                kept[index].input = stream
+            stream = self._run_blocks(blocks, batch, stream, kept[index].tape)
+        return stream, kept
+
+    def _pop_tape(self, chunk: int, batch: MicroBatch, kept: list[Kept]) -> Tape:
+        """That of the last segment in `kept`. If it has none, go forward again from the last input that was kept."""
+        if kept[-1].tape is None:
+            start = max(index for index, segment in enumerate(kept) if segment.input is not None)
+            kept[-1].tape, stream = {}, kept[start].input or []
+            for blocks, segment in zip(self.chunks[chunk][start:], kept[start:]):
+                segment.input = stream
+                stream = self._run_blocks(blocks, batch, stream, segment.tape)
+        return kept.pop().tape or {}
 
     def _run_blocks(self, blocks: list[nn.Module], batch: MicroBatch, stream: Stream, tape: Tape | None) -> Stream:
         for block in self.store.visit(blocks):
@@ -134,21 +151,15 @@ class Pipeline:
             self.store.reduce(head, last)
         return result
 
-    def _backward(self, chunk: int, batch: MicroBatch, grads: Stream, saved: list, last: bool) -> tuple[Stream, list]:
+    def _backward(
+        self, chunk: int, batch: MicroBatch, grads: Stream, kept: list[Kept], last: bool
+    ) -> tuple[Stream, list]:
         """Return the gradient of the chunk's input, and the weight gradients that were put off."""
         put_off: list[tuple[nn.Module, Deferred]] = []
-        segments = self.chunks[chunk]
-        for blocks in reversed(segments):
+        for blocks in reversed(self.chunks[chunk]):
             if blocks[-1] in self.inert:
                 return [], put_off
-            if saved[-1] is None:  # go forward again from the last input that was kept
-                start = max(index for index, entry in enumerate(saved) if entry is not None)
-                for index in range(start, len(saved) - 1):
-                    saved[index + 1] = self._run_blocks(segments[index], batch, saved[index], None)
-            tape = saved.pop()
-            if not isinstance(tape, dict):
-                stream, tape = tape, {}
-                self._run_blocks(blocks, batch, stream, tape)
+            tape = self._pop_tape(chunk, batch, kept)
             for block in self.store.visit([block for block in reversed(blocks) if block not in self.inert]):
                 record = tape.pop(block)
                 if not self.split_backward:

@@ -122,6 +122,8 @@ class Log:
 
     @contextmanager
     def off_the_clock(self) -> Iterator[None]:
+        if self.gpu:  # the update may still be running, and that belongs to the step
+            torch.cuda.current_stream().synchronize()
         start = time.perf_counter()
         yield
         self.clock += time.perf_counter() - start

@@ -50,15 +50,17 @@ class Monitors:
         s = self.s
         if s.gc_interval and step % s.gc_interval == 0:
             gc.collect()
-        with self.log.off_the_clock():
-            self.step_range.close()
-            if step + 1 not in self.profiled:
-                self.capture.close()
-            if s.debug_ddp_parity_freq and (stopping or s.due(step, s.debug_ddp_parity_freq)):
+        if step in self.profiled:
+            with self.log.off_the_clock():
+                self.step_range.close()
+                if step + 1 not in self.profiled:
+                    self.capture.close()
+        if s.debug_ddp_parity_freq and (stopping or s.due(step, s.debug_ddp_parity_freq)):
+            with self.log.off_the_clock():
                 found = differing_copies(s, self.store)
-                listed = "; ".join(found[:10]) + f"; and {len(found) - 10} more" * (len(found) > 10)
-                require(not found, f"copies differ after step {step}, which was not saved: {listed}")
-                self.log.say(f"all copies of every parameter are equal after step {step}")
+            listed = "; ".join(found[:10]) + (f"; and {len(found) - 10} more" if len(found) > 10 else "")
+            require(not found, f"copies differ after step {step}, which was not saved: {listed}")
+            self.log.say(f"all copies of every parameter are equal after step {step}")
 
     def _start_capture(self) -> None:
         if self.s.nsys_profiling:
