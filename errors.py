@@ -1,6 +1,7 @@
 """How a program ends badly. A user's mistake ends in one message and status 2; only a bug shows a traceback."""
 
 import argparse
+import os
 import sys
 import traceback
 from typing import Any, NoReturn
@@ -8,6 +9,9 @@ from typing import Any, NoReturn
 
 class UserError(Exception):
     """Its message names the setting or file, the offending value, and a way out."""
+
+
+EXPECTED = (UserError, KeyboardInterrupt, BrokenPipeError)
 
 
 def require(condition: object, message: str) -> None:
@@ -21,12 +25,16 @@ def describe(error: BaseException, heading: str = "") -> tuple[int, str]:
         return 2, f"error: {error}\n"
     if isinstance(error, KeyboardInterrupt):
         return 130, ""
+    if isinstance(error, BrokenPipeError):  # whoever read our output, such as `head`, has had enough
+        return 141, ""
     return 1, heading + "".join(traceback.format_exception(error))
 
 
 def end(error: BaseException) -> NoReturn:
     status, text = describe(error)
     print(text, end="", file=sys.stderr)
+    if isinstance(error, BrokenPipeError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain
     sys.exit(status)
 
 

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from data.corpus import Samples
 from data.tokenizer import Tokenizer
-from errors import UserError, require
+from errors import EXPECTED, require
 from parallel.grid import Grid
 from parallel.pipeline import Pipeline
 from precision.adamw import AdamW, learning_rate
@@ -141,7 +141,7 @@ def main(settings: Settings | Mapping[str, Any]) -> None:
 def command_line(arguments: list[str]) -> None:
     try:
         main(read_flags(arguments))
-    except (UserError, KeyboardInterrupt) as error:
+    except EXPECTED as error:
         exit_with(error)
 
 

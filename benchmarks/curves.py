@@ -1,12 +1,13 @@
-"""Train a small Evo2 and a small GPT for 300 steps in each precision, and draw their validation losses.
+"""Train a small Evo2, GPT and Llama for 200 steps, tuned and plain and in each precision, and draw their losses.
 
     python benchmarks/curves.py FOLDER --genome NC_008253.fna.gz --text docs.jsonl --tokenizer tokenizer.json
 
-Evo2 also runs on the plain reference operators, uncompiled. Runs that FOLDER already holds are not repeated.
+The runs share the GPU. Those that FOLDER already holds are not repeated.
 """
 
 import argparse
 import json
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -14,13 +15,19 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 TRAIN = Path(__file__).resolve().parent.parent / "train.py"
-COMMON = """--max-steps 300 --warmup-steps 30 --global-batch-size 8 --val-check-interval 50 --limit-val-batches 10
+COMMON = """--max-steps 200 --warmup-steps 30 --global-batch-size 8 --val-check-interval 40 --limit-val-batches 5
     --disable-checkpointing"""
 EVO2 = """--model-size 1b --hybrid-override-pattern SDH*SDH* --hidden-size 480 --ffn-hidden-size 1280 --seq-length 2048
     --num-attention-heads 5 --num-groups-hyena-short 32 --num-groups-hyena-medium 32"""
 GPT = "--model-size gpt-124m --num-layers 6 --seq-length 1024"
-MODES = {"bf16": "", "fp16": "--precision fp16 --init-loss-scale 65536", "fp8": "--fp8 --fp8-wgrad"}
-REFERENCE = {"reference": "--kernels reference"}
+LLAMA = """--model-size llama-1b --num-layers 4 --hidden-size 512 --ffn-hidden-size 2048 --num-attention-heads 8
+    --num-query-groups 2 --seq-length 1024 --vocab-size 50257"""
+MODES = {
+    "bf16": "",
+    "reference": "--kernels reference",
+    "fp16": "--precision fp16 --init-loss-scale 65536",
+    "fp8": "--fp8 --fp8-wgrad",
+}
 
 
 def main() -> None:
@@ -29,26 +36,36 @@ def main() -> None:
     for name in ("--genome", "--text", "--tokenizer"):
         parser.add_argument(name, required=True)
     args = parser.parse_args()
+    text = ["--data-path", args.text, "--tokenizer", args.tokenizer]
     models = {
-        "evo2": ([*EVO2.split(), "--data-path", args.genome], MODES | REFERENCE),
-        "gpt": ([*GPT.split(), "--data-path", args.text, "--tokenizer", args.tokenizer], MODES),
+        "Evo2": [*EVO2.split(), "--data-path", args.genome],
+        "GPT": GPT.split() + text,
+        "Llama": LLAMA.split() + text,
     }
 
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
-    for axes, (model, (flags, modes)) in zip(figure.subplots(1, 2), models.items()):
+    runs = []
+    for model, flags in models.items():
+        for mode, more in MODES.items():
+            if not (folder := args.folder / f"{model}-{mode}").exists():
+                command = [sys.executable, TRAIN, *COMMON.split(), *flags, *more.split(), "--experiment-dir", folder]
+                runs.append(subprocess.Popen(command, stdout=subprocess.DEVNULL))
+    if sum(run.wait() != 0 for run in runs):
+        sys.exit("some runs failed")
+
+    figure = Figure(figsize=(11, 3.2), layout="constrained")
+    for axes, model in zip(figure.subplots(1, len(models)), models):
         losses = {}
-        for (mode, more), marker in zip(modes.items(), "osx+"):
-            run = args.folder / f"{model}-{mode}"
-            if not run.exists():
-                command = [sys.executable, TRAIN, *COMMON.split(), *flags, *more.split(), "--experiment-dir", run]
-                subprocess.run(command, check=True)
-            records = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+        for mode, marker in zip(MODES, "o+sx"):
+            lines = (args.folder / f"{model}-{mode}" / "metrics.jsonl").read_text().splitlines()
+            records = [json.loads(line) for line in lines]
             steps, values = zip(*((x["step"], x["val_loss"]) for x in records if "val_loss" in x))
             axes.plot(steps, values, marker=marker, fillstyle="none", linewidth=1, label=f"{mode}: {values[-1]:.4f}")
             losses[mode] = [record["loss"] for record in records]
-            gaps = sorted(abs(a / b - 1) for a, b in zip(losses[mode], losses["bf16"]))
-            print(f"{run.name}: training loss off bf16's by {gaps[len(gaps) // 2]:.1e} (median), {gaps[-1]:.1e} (most)")
-        axes.set(title={"evo2": "Evo2", "gpt": "GPT"}[model], xlabel="step", ylabel="validation loss")
+            gaps = [abs(a / b - 1) for a, b in zip(losses[mode], losses["bf16"])]
+            print(
+                f"{model} {mode}: training loss off bf16's by {statistics.median(gaps):.1e} (median), {max(gaps):.1e}"
+            )
+        axes.set(title=model, xlabel="step", ylabel="validation loss")
         axes.legend()
     figure.savefig(args.folder / "curves.png", dpi=100)
 

@@ -98,6 +98,10 @@ class Bucket:
             self.gathering = self.shards.all_gather(self.weight_shard, out=self.weights)
         return self.gathering
 
+    def mark_stale(self) -> None:
+        """The ranks have changed their shards, so the next use must gather the weights again."""
+        self.gathering = None
+
     def release_weights(self) -> None:
         if self.transient_weights:
             _free(self.weights)

@@ -85,7 +85,7 @@ class DataParallel:
         """Call this after writing to the master weights."""
         for bucket in self.buckets:
             bucket.weight_shard.copy_(bucket.master)
-            bucket.gathering = None
+            bucket.mark_stale()
 
     def visit(self, blocks: Sequence[nn.Module]) -> Iterator[nn.Module]:
         """Yield each block with its weights in place, while those of the next are on their way."""

@@ -61,7 +61,7 @@ class AdamW:
                 self.update(*state, bucket.weight_shard, bucket.grad_shard, rule)
             else:  # offloaded to the host
                 update(*state, bucket.weight_shard, bucket.grad_shard.cpu(), rule)
-            bucket.gathering = None
+            bucket.mark_stale()
 
 
 def update(master: Tensor, mean: Tensor, square: Tensor, rounded: Tensor, grad: Tensor, rule: Rule) -> None:

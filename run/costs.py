@@ -41,6 +41,7 @@ class Costs:
         self.replicas = alike // self.shards
         self.transient_grads = self.shards > 1 and s.shards_grads
         self.transient_weights = self.shards > 1 and s.shards_weights
+        self.repeats = 1 + s.nested_recompute if s.recompute_every else 0  # further forward passes, at most
         self.layers = [range(a, b) for a, b in pairwise([0, *accumulate(chunk_sizes(s))])]  # of each chunk
 
         self.value, self.wide = policy.compute.itemsize, max(4, policy.compute.itemsize)
@@ -49,6 +50,7 @@ class Costs:
         self.own_tokens = self.tokens // (self.tp if s.sequence_parallel else 1)
         self.stream = self.own_tokens * s.hidden_size * policy.residual.itemsize
         self.keys_values = 2 * s.kv_heads * s.head_size
+        self.wide_mlp = 2 * s.mlp_width if s.gated else s.mlp_width
 
         # Per block: the matrices that may be transient, and what always stays.
         model = make_model(replace(s, fp8=False), Grid(tp=Group(list(range(self.tp)))))
@@ -70,9 +72,9 @@ class Costs:
 
     def _shares(self, stage: int) -> tuple[list[Share], Share]:
         """Of each block, its own matrices; and of all together, what stays."""
-        indices = (
-            [0] * (stage == 0) + [1 + i for chunk in self._chunks(stage) for i in chunk] + [-1] * (stage == self.pp - 1)
-        )
+        indices = [0] if stage == 0 else []  # the embedding
+        indices += [1 + layer for chunk in self._chunks(stage) for layer in chunk]
+        indices += [-1] if stage == self.pp - 1 else []  # the head
         return [self.blocks[i][0] for i in indices], sum((self.blocks[i][1] for i in indices), Share())
 
     def memory(self, stage: int) -> dict[str, float]:
@@ -96,18 +98,24 @@ class Costs:
 
     def _layer(self, index: int) -> float:
         """What a layer keeps for its backward pass."""
-        s, d = self.s, self.s.hidden_size
-        operand = 1 if s.fp8_wgrad and not s.lora_dim else self.value  # a linear's input
-        gathered = self.tp > 1 and s.sequence_parallel
-        norms = 2 * (self.stream + self.own_tokens * d * (self.value if gathered else operand))
-        sliced: float = s.mlp_width * (1 + s.gated) * self.value
+        s, d, value = self.s, self.s.hidden_size, self.value
+        operand = 1 if s.fp8_wgrad and not s.lora_dim else value  # bytes of a linear's input
+        normed = value if self.tp > 1 and s.sequence_parallel else operand  # it is cast only once it is gathered
+        norms = 2 * (self.stream + self.own_tokens * d * normed)
+
+        # The rest is per token, and TP divides it.
+        mixer: float = d * operand  # its output
         if s.pattern[index] != "*":
-            sliced += d * (3 * self.value + operand)
+            mixer += 3 * d * value
         elif s.selective_activation_checkpointing:
-            sliced += (d + self.keys_values) * self.value + d * operand
+            mixer += (d + self.keys_values) * value
         else:
-            sliced += (2 * d + self.cp * self.keys_values + 1.5 * d * (self.cp > 1)) * self.value + d * (operand == 1)
-        return norms + self.tokens * sliced / self.tp
+            mixer += (d + self.cp * self.keys_values) * value
+            if operand != value:  # attention wants its output unrounded
+                mixer += d * value
+            if self.cp > 1:  # the traded half of the queries, and the outputs before they are joined
+                mixer += (d / 2 + d) * value
+        return norms + self.tokens * (mixer + self.wide_mlp * value) / self.tp
 
     def _activations(self, stage: int) -> float:
         """Walk the stage's schedule: F holds memory until B, or until W."""
@@ -121,7 +129,7 @@ class Costs:
                 working = kept - self.stream + max(sum(map(self._layer, segment)) for segment in segments)
                 if s.nested_recompute:
                     working = kept + (len(segments[0]) - 2) * self.stream + max(map(self._layer, layers))
-            put_off = whole * ("W" in self.kinds)  # each linear's input and output gradient come to about as much
+            put_off = whole if "W" in self.kinds else 0  # the linears' inputs and output gradients: about as much
             peak = max(peak, held + {"F": kept, "B": max(working, put_off) - kept, "W": 0}[op.kind])
             held += {"F": kept, "B": put_off - kept, "W": -put_off}[op.kind]
         return peak
@@ -129,7 +137,10 @@ class Costs:
     def _temporary(self, stage: int) -> float:
         """The most that one backward pass needs for a moment: an MLP's, attention's under CP, or the head's."""
         s, row = self.s, self.tokens * self.value
-        options = [row * (s.mlp_width / self.tp * (2.5 + s.gated if s.fp8_wgrad else 1) + 2 * s.hidden_size)]
+        mlp: float = s.mlp_width  # the gradient of h; all else is written in place, unless in FP8
+        if s.fp8_wgrad:
+            mlp += s.mlp_width / 2 + self.wide_mlp
+        options = [row * (mlp / self.tp + 2 * s.hidden_size)]
         if self.cp > 1 and "*" in s.pattern:
             options.append(3 * row * self.cp * self.keys_values / self.tp)
         if stage == self.pp - 1:
@@ -139,24 +150,38 @@ class Costs:
 
     def traffic(self, stage: int) -> dict[str, float]:
         """Bytes that a rank sends per step, along each axis."""
-        s, m, d, last = self.s, self.microbatches, self.s.hidden_size, stage == self.pp - 1
-        chunks = self._chunks(stage)
-        kinds = [s.pattern[i] for chunk in chunks for i in chunk]
-        again = bool(s.recompute_every) * (1 + s.nested_recompute)  # further forward passes, at most
+        mixers = "".join(self.s.pattern[layer] for chunk in self._chunks(stage) for layer in chunk)
+        first, last, m = stage == 0, stage == self.pp - 1, self.microbatches
+        return {
+            "tp": m * self._tensor_traffic(len(mixers), first, last),
+            "cp": m * self._context_traffic(mixers) if self.cp > 1 else 0,
+            "pp": m * self.stream * (2 * len(self._chunks(stage)) - first - last),
+            "dp": self._data_traffic(stage),
+        }
 
-        units = ((10 if s.sequence_parallel else 8) + 4 * again) * len(kinds) + 2 * (stage == 0) + 2 * last
-        tp = (self.tp - 1) * self.tokens * (units * d * self.value / self.tp + 2 * self.wide * last)
+    def _tensor_traffic(self, layers: int, first: bool, last: bool) -> float:
+        per_layer = (10 if self.s.sequence_parallel else 8) + 4 * self.repeats
+        units = per_layer * layers + 2 * (first + last)
+        statistics = 2 * self.wide if last else 0  # of the loss
+        return (self.tp - 1) * self.tokens * (units * self.s.hidden_size * self.value / self.tp + statistics)
 
-        states = sum(s.micro_batch * d * (6 + MEMORY[kind]) * self.wide for kind in kinds if kind != "*")
-        attention = kinds.count("*") * self.tokens * ((self.cp - 1) * self.keys_values + d) * self.value
-        cp = states * (min(2, self.cp - 1) + again) + attention * (2 + max(again, s.selective_activation_checkpointing))
+    def _context_traffic(self, mixers: str) -> float:
+        s, d = self.s, self.s.hidden_size
+        states = sum(s.micro_batch * d * (6 + MEMORY[kind]) * self.wide for kind in mixers if kind != "*")
+        attention = mixers.count("*") * self.tokens * ((self.cp - 1) * self.keys_values + d) * self.value
+        neighbours = min(2, self.cp - 1)
+        attention_repeats = 1 if s.selective_activation_checkpointing else self.repeats
+        return (states * (neighbours + self.repeats) + attention * (2 + attention_repeats)) / self.tp
 
-        pp = self.stream * (2 * len(chunks) - (stage == 0) - last)
-
-        own, staying = self._shares(stage)
-        matrices, head = sum(own, Share()), own[-1].weights * last
-        grads = self.wire * (staying.grads + matrices.grads * (m if self.transient_grads else 1))
-        weights = m * ((2 + again) * (matrices.weights - head) + head) if self.transient_weights else matrices.weights
-        dp = (grads + weights + staying.weights) * (1 - 1 / self.shards)
-        dp += 2 * self.wire * (staying + matrices).grads / self.shards * (1 - 1 / self.replicas)
-        return {"tp": m * tp, "cp": m * cp / self.tp * (self.cp > 1), "pp": m * pp, "dp": dp}
+    def _data_traffic(self, stage: int) -> float:
+        (own, staying), m = self._shares(stage), self.microbatches
+        matrices = sum(own, Share())
+        grads, weights = matrices.grads, matrices.weights
+        if self.transient_grads:
+            grads *= m
+        if self.transient_weights:  # gathered for each pass; the head goes forward and backward in one
+            head = own[-1].weights if stage == self.pp - 1 else 0
+            weights = m * ((2 + self.repeats) * (weights - head) + head)
+        over_shards = self.wire * (grads + staying.grads) + weights + staying.weights
+        over_replicas = 2 * self.wire * (matrices + staying).grads / self.shards
+        return over_shards * (1 - 1 / self.shards) + over_replicas * (1 - 1 / self.replicas)

@@ -75,12 +75,12 @@ def _batch(s: Settings, dp: int) -> None:
             )
             s.global_batch_size = then
     unit = (micro or 1) * dp * (accumulate or 1)
-    factors = f"--micro-batch-size {micro} x " * bool(micro) + f"--grad-acc-batches {accumulate} x " * bool(accumulate)
-    require(
-        s.batch == unit if micro and accumulate else s.batch % unit == 0,
-        f"--global-batch-size {s.batch} must {'equal' if micro and accumulate else 'be a multiple of'} "
-        f"{factors}{dp} data-parallel ranks; try {unit if micro and accumulate else math.ceil(s.batch / unit) * unit}",
-    )
+    given = {"--micro-batch-size": micro, "--grad-acc-batches": accumulate}
+    factors = "".join(f"{name} {value} x " for name, value in given.items() if value) + f"{dp} data-parallel ranks"
+    if micro and accumulate:
+        require(s.batch == unit, f"--global-batch-size {s.batch} must equal {factors}; try {unit}")
+    enough = math.ceil(s.batch / unit) * unit
+    require(s.batch == enough, f"--global-batch-size {s.batch} must be a multiple of {factors}; try {enough}")
     s.micro_batch_size = micro or (s.batch // unit if accumulate else _choose_micro_batch(s, s.batch // dp))
     s.grad_acc_batches = None  # it has had its say, and another layout will need another
     tokens = s.micro_batch * s.seq_length // s.context_parallel_size

@@ -98,7 +98,7 @@ class Log:
 
     def _introduce(self, data_summary: str) -> None:
         s, grid = self.s, self.grid
-        layout = f"{grid.world.size} x {self.gpu or 'CPU'}, {s.precision}" + " and FP8" * s.fp8
+        layout = f"{grid.world.size} x {self.gpu or 'CPU'}, {s.precision}{' and FP8' if s.fp8 else ''}"
         if grid.world.size > 1:
             layout += f", TP {grid.tp.size} x CP {grid.cp.size} x DP {grid.dp_size} x PP {grid.pp.size}"
             layout += f", sharding {s.sharding}"

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import LLAMA, observe, spelled_out
+from harness import LLAMA, observe, spelled_out, start
 
 from errors import UserError
 from run.parse import load, read_flags
@@ -56,3 +56,10 @@ def test_it_finds_layouts_that_fit_a_smaller_card():
 def test_an_impossible_layout_is_refused_as_in_training():
     with pytest.raises(UserError, match="--tensor-parallel-size 2 does not divide"):
         main(["--model-size", "1b", "--devices", "2", "--tensor-parallel-size", "2"])
+
+
+@pytest.mark.parametrize("command", ["-m tools plan", "train.py --mock-data --experiment-dir {}"])
+def test_a_reader_that_leaves_early_gets_no_traceback(tmp_path, command):
+    process = start(*command.format(tmp_path).split())
+    process.stdout.close()
+    assert (process.stderr.read(), process.wait()) == ("", 141)

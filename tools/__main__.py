@@ -14,7 +14,7 @@ Each verb has its own --help.
 import sys
 from importlib import import_module
 
-from errors import UserError, end, require
+from errors import EXPECTED, end, require
 
 VERBS = {"train": ("train", "command_line")}
 VERBS |= {verb: (f"tools.{verb}", "main") for verb in ("prepare", "convert", "score", "generate", "plan", "plot")}
@@ -29,7 +29,8 @@ def main() -> None:
         require(verb in VERBS, f"{verb} is not a verb; choose from {', '.join(VERBS)}")
         module, function = VERBS[verb]
         getattr(import_module(module), function)(arguments)
-    except (UserError, KeyboardInterrupt) as error:
+        sys.stdout.flush()
+    except EXPECTED as error:
         end(error)
 
 

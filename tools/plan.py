@@ -64,10 +64,13 @@ def costs_of(given: Settings) -> Costs:
 
 def describe(costs: Costs) -> str:
     s = costs.s
-    text = f"TP {costs.tp} x CP {costs.cp} x DP {costs.shards * costs.replicas // costs.cp} x PP {costs.pp}"
-    text += f", micro-batch {s.micro_batch}"
-    text += f", sharding {s.sharding}" * (costs.shards * costs.replicas > 1)
-    return text + f", recompute every {s.recompute_every}" * bool(s.recompute_every) + " nested" * s.nested_recompute
+    dp = costs.shards * costs.replicas // costs.cp
+    parts = [f"TP {costs.tp} x CP {costs.cp} x DP {dp} x PP {costs.pp}", f"micro-batch {s.micro_batch}"]
+    if dp * costs.cp > 1:
+        parts.append(f"sharding {s.sharding}")
+    if s.recompute_every:
+        parts.append(f"recompute every {s.recompute_every}{' nested' if s.nested_recompute else ''}")
+    return ", ".join(parts)
 
 
 def peak(costs: Costs) -> float:
@@ -85,9 +88,8 @@ def timeline(costs: Costs) -> list[str]:
     rows = [["."] * max(ends.values()) for _ in range(costs.pp)]
     for op, end in ends.items():
         length = 2 if op.kind == "B" and "W" not in costs.kinds else 1
-        rows[op.chunk % costs.pp][end - length : end] = (
-            op.kind.lower() if op.chunk // costs.pp % 2 else op.kind
-        ) * length
+        letter = op.kind.lower() if op.chunk // costs.pp % 2 else op.kind
+        rows[op.chunk % costs.pp][end - length : end] = letter * length
     half = DRAWN_TIME // 2
     cut = [row if len(row) <= DRAWN_TIME else [*row[:half], " ~ ", *row[-half:]] for row in rows]
     return [f"stage {stage:<3}{''.join(row)}" for stage, row in enumerate(cut)]
@@ -113,7 +115,7 @@ def alternatives(given: Settings, card: float) -> list[Costs]:
 
     def waste(costs: Costs) -> tuple[float, ...]:
         """Recompute and bubbles first; then how finely a layer's work is cut; then traffic."""
-        work = 1 + bool(costs.s.recompute_every) * (1 + costs.s.nested_recompute) / 3
+        work = 1 + costs.repeats / 3
         return round(work / (1 - bubble(costs)), 1), costs.tp * costs.cp, sum(costs.traffic(0).values())
 
     return sorted(filter(None, found), key=waste)

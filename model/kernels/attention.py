@@ -116,11 +116,11 @@ def draw_bits(batch: int, heads: int, length: int, device: torch.device) -> tupl
     return query_bits, key_bits | 1
 
 
-def _launch(kernel: Any, blocked: list[Tensor], vectors: list[Tensor], rate: float) -> None:
+def _launch(kernel: Any, blocked: list[Tensor], vectors: list[Tensor], rate: float, stages: int = 3) -> None:
     batch, heads, length = vectors[0].shape
     blocks = [TensorDescriptor.from_tensor(x.flatten(2, -2), [1, N.value, 1, N.value]) for x in blocked]
     lowest = round(rate * 2**32) - 2**31  # of the signed products that are kept
-    kernel[(length // N.value, heads, batch)](*blocks, *vectors, rate, lowest)
+    kernel[(length // N.value, heads, batch)](*blocks, *vectors, rate, lowest, num_stages=stages)
 
 
 class _Attention(torch.autograd.Function):
@@ -139,7 +139,7 @@ class _Attention(torch.autograd.Function):
         qkv, y, lse, *bits = ctx.saved_tensors
         dy, d_qkv, vectors = dy.contiguous(), torch.empty_like(qkv), [lse, torch.empty_like(lse), *bits]
         _launch(attention_backward_queries, [qkv, y, dy, d_qkv], vectors, ctx.rate)
-        _launch(attention_backward_keys, [qkv, dy, d_qkv], vectors, ctx.rate)
+        _launch(attention_backward_keys, [qkv, dy, d_qkv], vectors, ctx.rate, stages=2)
         return d_qkv, None
 
 
