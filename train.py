@@ -24,7 +24,7 @@ from errors import EXPECTED, require
 from parallel.grid import Grid
 from parallel.pipeline import Pipeline
 from precision.adamw import AdamW, learning_rate
-from run.build import build, make_scaler, show_sample
+from run.build import build, make_scaler
 from run.checkpoints import Checkpoints, open_checkpoints
 from run.feed import feed, open_data
 from run.launch import exit_with, find_place, join, start_ranks
@@ -33,6 +33,7 @@ from run.monitors import Monitors
 from run.oom import explain_out_of_memory
 from run.parse import load, read_flags
 from run.resolve import choose_tokenizer, resolve
+from run.sample import show_sample
 from run.settings import Settings
 from run.state import State
 from run.stop import Stop, on_sigterm
@@ -61,7 +62,7 @@ def train(s: Settings, grid: Grid, tokenizer: Tokenizer, checkpoints: Checkpoint
             my_loss = pipeline.run(batches, scale=scaler.scale * reciprocal(count))
             store.finish_grads()
 
-            # Only here does the host wait for the device. The norm is finite only if every rank's gradients are.
+            # Now the host waits for the device. The norm is finite only if every rank's gradients are.
             loss, norm = torch.stack([mean(my_loss, count, grid), store.grad_norm() / scaler.scale]).tolist()
             lr, overflow = learning_rate(step - 1, s.max_steps, s), not math.isfinite(norm)
             metrics = {"loss": loss, "grad_norm": norm, "lr": lr}

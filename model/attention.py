@@ -1,42 +1,34 @@
 """The attention mixer. TP gives each rank whole key/value heads, with the query heads that read them."""
 
 from functools import partial
-from importlib import import_module
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from model import kernels
 from model.batch import MicroBatch
 from model.causal import causal_attention
 from model.linear import ColumnLinear, RowLinear
 from model.rotary import Rotary, split_heads
+from model.runtime import Runtime
 from model.settings import ModelSettings
-from parallel.collectives import Group
 from parallel.context import balanced_attention
-from parallel.tensor import TensorParallel
 
 
 class Attention(nn.Module):
-    def __init__(
-        self,
-        settings: ModelSettings,
-        layer: int,
-        rotary: Rotary | None,
-        tp: TensorParallel,
-        cp: Group,
-        recompute: bool,
-        triton: bool,
-    ) -> None:
+    def __init__(self, settings: ModelSettings, layer: int, rotary: Rotary | None, runtime: Runtime) -> None:
         super().__init__()
-        s, d = settings, settings.hidden_size
-        self.rotary, self.cp, self.recompute = rotary, cp, recompute
-        self.split_heads = kernels.choose(split_heads, triton)
+        s, d, tp = settings, settings.hidden_size, runtime.tp
+        self.rotary, self.cp, self.recompute, self.kernels = (
+            rotary,
+            runtime.cp,
+            runtime.recompute_attention,
+            runtime.kernels,
+        )
+        self.split_heads = self.kernels.split_heads if self.kernels else split_heads
         self.dropout, self.site = s.attention_dropout, ("attention", layer, tp.group.rank)
         # The rows of qkv go group by group: its query heads, its key head, its value head.
         self.layout = (s.kv_heads // tp.group.size, s.num_attention_heads // s.kv_heads + 2, s.head_size)
-        self.like_gpt2 = triton and self.layout[1:] == (3, 64) and not rotary and cp.size == 1  # has its own kernel
         self.qkv = ColumnLinear(d, d + 2 * s.kv_heads * s.head_size, s.input_std, tp, bias=s.add_bias_linear)
         self.out = RowLinear(d, d, s.output_std, tp, bias=s.add_bias_linear or s.add_attn_proj_bias)
 
@@ -50,13 +42,14 @@ class Attention(nn.Module):
 
     def _core(self, batch: MicroBatch, qkv: Tensor) -> Tensor:
         rate = batch.dropout(self.dropout, *self.site).prepare(qkv.device)
-        if rate and self.like_gpt2 and batch.documents is None and _on_hopper_in_half(qkv):
-            return import_module("model.kernels.attention").attention_with_dropout(qkv, rate)
+        if rate and self.kernels and self._like_gpt2_on_hopper(batch, qkv):
+            return self.kernels.attention_with_dropout(qkv, rate)
         q, k, v = self.split_heads(qkv, self.rotary(batch.offset, qkv.size(1), qkv) if self.rotary else None)
         if batch.cache:
             return causal_attention(q, *batch.cache.extend(self, k, v), batch.offset)
         return balanced_attention(partial(causal_attention, documents=batch.documents, dropout=rate), q, k, v, self.cp)
 
-
-def _on_hopper_in_half(x: Tensor) -> bool:
-    return x.is_cuda and x.element_size() == 2 and torch.cuda.get_device_capability(x.device)[0] == 9
+    def _like_gpt2_on_hopper(self, batch: MicroBatch, qkv: Tensor) -> bool:
+        """The one case in which a kernel of ours beats cuDNN's."""
+        plain = self.layout[1:] == (3, 64) and not self.rotary and self.cp.size == 1 and batch.documents is None
+        return plain and qkv.is_cuda and qkv.element_size() == 2 and torch.cuda.get_device_capability()[0] == 9

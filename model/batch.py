@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model.cache import Cache
-from parallel.pipeline import Deferred
 from parallel.shard import seed_of
+from parallel.tape import Deferred
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,13 @@ class MicroBatch:
     positions: Tensor | None  # [B, L]; None: each token's index in its sequence
     documents: list[list[int]] | None  # per row, where in the whole sequence attention starts afresh
     offset: int  # where this rank's piece starts in the whole sequence
-    stream: tuple[tuple[int, int], torch.dtype]  # shape and dtype of this rank's residual stream
+    stream_format: tuple[tuple[int, int], torch.dtype]  # shape and dtype of this rank's residual stream
     place: tuple[int, ...] | None = None  # seed, step, micro-batch and piece; None: no dropout
     deferred: Deferred | None = None
     cache: Cache | None = None  # outside training: the tokens before `offset`
 
     def empty_stream(self) -> Tensor:
-        shape, dtype = self.stream
+        shape, dtype = self.stream_format
         return torch.empty(shape, dtype=dtype, device=self.tokens.device)
 
     def dropout(self, rate: float, *site: int | str) -> Dropout:

@@ -6,13 +6,12 @@
 A rank builds only the layers of its own pipeline stage, and of those only its TP slices.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from importlib import import_module
 from itertools import accumulate, pairwise
 
-import torch
 from torch import Tensor, nn
 
-from model import kernels
 from model.attention import Attention
 from model.batch import Dropout, MicroBatch
 from model.embedding import Embedding, vocabulary_matrix
@@ -21,6 +20,7 @@ from model.loss import Head
 from model.mlp import MLP
 from model.norm import Norm, add
 from model.rotary import Rotary
+from model.runtime import Runtime
 from model.settings import ModelSettings
 from parallel.grid import Grid
 from parallel.shard import shard_of
@@ -29,23 +29,16 @@ from precision.policy import Policy
 
 
 class Layer(nn.Module):
-    """Hands on its MLP's output unadded, for the next layer's norm to add; one that ends a segment adds it itself."""
+    """Hands on x and its MLP's output, for the next norm to add in passing. The last of a segment adds it itself."""
 
-    def __init__(
-        self,
-        settings: ModelSettings,
-        index: int,
-        mixer: nn.Module,
-        tp: TensorParallel,
-        dtype: torch.dtype,
-        ends: bool,
-        triton: bool,
-    ) -> None:
+    def __init__(self, settings: ModelSettings, index: int, rotary: Rotary | None, runtime: Runtime) -> None:
         super().__init__()
-        self.index, self.ends, self.dropout, self.token_rank = index, ends, settings.hidden_dropout, tp.token_rank
-        self.mixer_norm, self.mixer = Norm(settings, tp, dtype, triton), mixer
-        self.mlp_norm, self.mlp = Norm(settings, tp, dtype, triton), MLP(settings, index, tp, triton)
-        self.add = kernels.choose(add, triton)
+        kind = settings.pattern[index]
+        self.index, self.dropout, self.token_rank = index, settings.hidden_dropout, runtime.tp.token_rank
+        self.mixer_norm = Norm(settings, runtime)
+        self.mixer = Attention(settings, index, rotary, runtime) if kind == "*" else Hyena(settings, kind, runtime)
+        self.mlp_norm, self.mlp = Norm(settings, runtime), MLP(settings, index, runtime)
+        self.add, self.ends_segment = runtime.kernels.add if runtime.kernels else add, False
 
     def forward(self, batch: MicroBatch, x: Tensor, branch: Tensor | None = None) -> tuple[Tensor, ...]:
         def dropout(name: str, layer: int) -> Dropout:
@@ -55,7 +48,7 @@ class Layer(nn.Module):
         branch = self.mixer(batch, n)
         x, n = self.mlp_norm(x, branch, dropout("mixer", self.index))
         branch = self.mlp(batch, n)
-        return (self.add(x, branch, dropout("mlp", self.index)),) if self.ends else (x, branch)
+        return (self.add(x, branch, dropout("mlp", self.index)),) if self.ends_segment else (x, branch)
 
 
 class Decoder(nn.Module):
@@ -73,33 +66,26 @@ class Decoder(nn.Module):
     ) -> None:
         super().__init__()
         tp = TensorParallel(grid.tp, sequence_parallel and grid.tp.size > 1)
+        kernels = import_module("model.kernels.fused") if triton else None  # a CPU needs no Triton
+        runtime = Runtime(tp, grid.cp, policy.compute, kernels, recompute_attention)
         self.width, self.residual = settings.hidden_size, policy.residual
-        dtype = policy.compute
-        first, last = grid.pp.rank == 0, grid.pp.rank == grid.pp.size - 1
         tied = grid.ends if settings.share_embeddings_and_output_weights else None
         words = vocabulary_matrix(settings, grid.tp, tied)
         rotary = Rotary(settings) if settings.position_embedding_type == "rope" else None
 
-        def layer(index: int, ends: bool) -> nn.Module:
-            kind = settings.pattern[index]
-            if kind == "*":
-                mixer: nn.Module = Attention(settings, index, rotary, tp, grid.cp, recompute_attention, triton)
-            else:
-                mixer = Hyena(settings, kind, tp, grid.cp, triton)
-            self.layers[str(index)] = Layer(settings, index, mixer, tp, dtype, ends, triton)
-            return self.layers[str(index)]
-
-        self.embedding = Embedding(settings, words, tp) if first else None
+        self.embedding = Embedding(settings, words, tp) if grid.pp.rank == 0 else None
         self.layers = nn.ModuleDict()
         self.chunks: dict[int, list[list[nn.Module]]] = {}  # see parallel/pipeline.py
-        for chunk, (start, stop) in enumerate(pairwise([0, *accumulate(chunk_sizes or [len(settings.pattern)])])):
+        for chunk, indices in segments(chunk_sizes or [len(settings.pattern)], segment_size):
             if chunk % grid.pp.size == grid.pp.rank:
-                segments = pairwise([*range(start, stop, segment_size or stop), stop])
-                self.chunks[chunk] = [[layer(i, ends=i == b - 1) for i in range(a, b)] for a, b in segments]
+                layers = [Layer(settings, index, rotary, runtime) for index in indices]
+                layers[-1].ends_segment = True
+                self.layers.update({str(layer.index): layer for layer in layers})
+                self.chunks.setdefault(chunk, []).append([*layers])
         if self.embedding:
             self.chunks[0][0].insert(0, self.embedding)
-        logits = words if tied else vocabulary_matrix(settings, grid.tp, None)
-        self.head = Head(settings, logits, tp, dtype, triton) if last else None
+        output = words if tied else vocabulary_matrix(settings, grid.tp, None)
+        self.head = Head(settings, output, runtime) if grid.pp.rank == grid.pp.size - 1 else None
 
     def blocks(self) -> list[nn.Module]:
         return [block for block in (self.embedding, *self.layers.values(), self.head) if block]
@@ -117,3 +103,11 @@ class Decoder(nn.Module):
             if index == layer:
                 chosen = sum(stream[1:], stream[0])
         return stream[0], chosen
+
+
+def segments(chunk_sizes: Sequence[int], segment_size: int) -> Iterator[tuple[int, range]]:
+    """Each segment's chunk and layers."""
+    for chunk, (start, stop) in enumerate(pairwise([0, *accumulate(chunk_sizes)])):
+        size = segment_size or stop - start
+        for first in range(start, stop, size):
+            yield chunk, range(first, min(first + size, stop))

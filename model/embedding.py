@@ -10,8 +10,8 @@ from model.batch import MicroBatch
 from model.linear import now_or_later
 from model.settings import ModelSettings
 from parallel.collectives import Group, Pair
-from parallel.pipeline import Deferred
 from parallel.shard import Shard, normal
+from parallel.tape import Deferred
 from parallel.tensor import TensorParallel
 from precision.policy import widen
 
@@ -38,7 +38,7 @@ class Embedding(nn.Module):
             self.positions = shard.parameter()
 
     def forward(self, batch: MicroBatch) -> tuple[Tensor]:
-        tp, (_, residual) = self.tp, batch.stream
+        tp, (_, residual) = self.tp, batch.stream_format
         rows = batch.tokens.flatten() - tp.group.rank * len(self.weight)  # [T]
         if tp.group.size == 1:
             x = _Lookup.apply(rows, self.weight, residual, batch.deferred)  # [T, d]

@@ -7,19 +7,16 @@ The three kinds differ in the filter: S has 7 taps, D has 128 under a fixed deca
 exponentials as long as the sequence. Channels never mix, so TP gives each rank some. model/kernels/ does the work.
 """
 
-from importlib import import_module
-
 import torch
 from torch import Tensor, nn
 
 from model.batch import MicroBatch
 from model.kernels import reference
 from model.linear import ColumnLinear, RowLinear
+from model.runtime import Runtime
 from model.settings import ModelSettings
-from parallel.collectives import Group
 from parallel.context import relay
 from parallel.shard import Init, Shard, constant, normal, uniform
-from parallel.tensor import TensorParallel
 from precision.rounded import RoundedMatmuls
 
 SHORT_TAPS, MEDIUM_TAPS, MODES = 7, 128, 16
@@ -27,11 +24,10 @@ MEMORY = {"S": SHORT_TAPS - 1, "D": MEDIUM_TAPS - 1, "H": MODES}  # what a chann
 
 
 class Hyena(nn.Module):
-    def __init__(self, settings: ModelSettings, kind: str, tp: TensorParallel, cp: Group, triton: bool) -> None:
+    def __init__(self, settings: ModelSettings, kind: str, runtime: Runtime) -> None:
         super().__init__()
-        d, groups = settings.hidden_size, settings.filters(kind)
-        self.kind, self.cp, self.group_width = kind, cp, d // groups
-        self.kernels = import_module("model.kernels.hyena") if triton else reference  # a CPU needs no Triton
+        d, groups, tp = settings.hidden_size, settings.filters(kind), runtime.tp
+        self.kind, self.cp, self.group_width, self.kernels = kind, runtime.cp, d // groups, runtime.kernels or reference
 
         def per_channel(init: Init, *shape: int, decay: bool = False, trainable: bool = True) -> nn.Parameter:
             return Shard(shape, init, tp.group, axis=0, decay=decay).parameter(trainable)

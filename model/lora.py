@@ -9,13 +9,13 @@ on the side where it cuts W, and each copy of the other factor sees a part of it
 
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Annotated, Any
+from typing import Annotated
 
 from torch import Tensor, nn
 
 from model.linear import Linear
 from parallel.shard import constant, shard_of, uniform
-from precision.matmul import Matmuls, accumulate
+from precision.matmul import Matmuls, Operand, accumulate
 
 
 @dataclass(kw_only=True)
@@ -55,17 +55,17 @@ class LoraMatmuls(Matmuls):
     scale: float
     base: Matmuls = field(default_factory=Matmuls)
 
-    def output(self, x: Tensor, weight: Tensor, bias: Tensor | None, channels_first: bool) -> tuple[Tensor, Any]:
+    def output(self, x: Tensor, weight: Tensor, bias: Tensor | None, channels_first: bool) -> tuple[Tensor, Operand]:
         y, _ = self.base.output(x, weight, bias, channels_first)
         return y.addmm_(x @ self.a.T, self.b.T, alpha=self.scale), x
 
-    def input_grad(self, dy: Tensor, weight: Tensor, channels_first: bool) -> tuple[Tensor, Any]:
+    def input_grad(self, dy: Tensor, weight: Tensor, channels_first: bool) -> tuple[Tensor, Operand]:
         dx, _ = self.base.input_grad(dy, weight, channels_first)
         narrow = self.scale * (dy @ self.b)  # [T, r]
         # A put-off weight gradient may run when sharded weights are gone, so it takes A along.
         return dx.addmm_(narrow, self.a), (dy, narrow, self.scale * self.a)
 
-    def weight_grad(self, weight: Tensor, dy: Any, x: Any) -> None:
+    def weight_grad(self, weight: Tensor, dy: Operand, x: Operand) -> None:
         dy, narrow, scaled_a = dy
         accumulate(self.a, narrow, x)
         accumulate(self.b, dy, x @ scaled_a.T)

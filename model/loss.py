@@ -11,27 +11,26 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from model import kernels
 from model.batch import MicroBatch
 from model.embedding import ROW_MULTIPLE
 from model.norm import Norm
+from model.runtime import Runtime
 from model.settings import ModelSettings
 from parallel.collectives import Group
 from parallel.shard import Shard, constant
-from parallel.tensor import TensorParallel
 from precision.matmul import accumulate, accumulate_bias, matmul
 from precision.policy import widen
 
-LOGITS_AT_ONCE = {"cuda": 2**29, "cpu": 2**24}
+LOGITS_AT_ONCE = {"cuda": 2**29, "cpu": 2**26}
+PLAIN_COST = 8  # `cross_entropy` needs so many times the memory of its kernel, and so gets fewer
 
 
 class Head(nn.Module):
-    def __init__(
-        self, settings: ModelSettings, weight: nn.Parameter, tp: TensorParallel, dtype: torch.dtype, triton: bool
-    ) -> None:
+    def __init__(self, settings: ModelSettings, weight: nn.Parameter, runtime: Runtime) -> None:
         super().__init__()
-        self.norm, self.weight, self.tp = Norm(settings, tp, dtype, triton), weight, tp
-        self.losses = kernels.choose(cross_entropy, triton)
+        tp, self.kernels = runtime.tp, runtime.kernels
+        self.norm, self.weight, self.tp = Norm(settings, runtime), weight, tp
+        self.cross_entropy = self.kernels.cross_entropy if self.kernels else cross_entropy
         bias = Shard((settings.vocabulary,), constant(0), tp.group, 0, multiple=ROW_MULTIPLE)
         self.bias = bias.parameter() if settings.add_bias_output else None
         self.first_row = tp.group.rank * len(weight)
@@ -41,40 +40,45 @@ class Head(nn.Module):
         """Return the sum of weight * cross-entropy and, given a scale, that multiple of its gradient for x."""
         labels, weights = batch.labels.flatten(), batch.weights.flatten()  # [T]
         if scale is None:
-            losses = self.cross_entropy(x, labels)
+            losses, dx = self.losses(x, labels), None
         else:
-            x = x.detach().requires_grad_()
-            _, normed = self.norm(x)
-            with torch.no_grad():
-                n = self.tp.spread(normed.detach()).wait()  # [T, d]
-                chunks = self._chunks(n, labels - self.first_row, weights.to(scale.dtype) * scale)
-                results = [self._backward(*rows) for rows in chunks]
-                losses, dn = (torch.cat(parts) for parts in zip(*results))
-            normed.backward(self.tp.collect(dn).wait())
-        return (weights * losses).where(weights != 0, 0).sum(), x.grad  # 0 * inf must not count
+            losses, dx = self.losses_and_gradient(x, labels, weights.to(scale.dtype) * scale)
+        return (weights * losses).where(weights != 0, 0).sum(), dx  # 0 * inf must not count
 
     @torch.no_grad()
-    def cross_entropy(self, x: Tensor, labels: Tensor) -> Tensor:  # [T]
-        n = self.tp.spread(self.norm(x)[1]).wait()
-        return torch.cat([self._forward(*rows)[0] for rows in self._chunks(n, labels - self.first_row)])
+    def losses(self, x: Tensor, labels: Tensor) -> Tensor:  # [T]
+        n = self.tp.spread(self.norm(x)[1]).wait()  # [T, d]
+        return torch.cat([self._chunk(*rows)[0] for rows in self._split(n, labels)])
+
+    def losses_and_gradient(self, x: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor | None]:
+        x = x.detach().requires_grad_()
+        _, normed = self.norm(x)
+        with torch.no_grad():
+            n = self.tp.spread(normed.detach()).wait()
+            losses, dn = zip(*(self._chunk(*rows) for rows in self._split(n, labels, weights)))
+        normed.backward(self.tp.collect(torch.cat(dn)).wait())
+        return torch.cat(losses), x.grad
 
     def logits(self, x: Tensor) -> Tensor:
         """All of them at once, [T, V]. For a few tokens."""
         mine = matmul(self.tp.spread(self.norm(x)[1]).wait(), self.weight.T, self.bias)
         return self.tp.group.all_gather(mine.T).wait()[: self.first_row + self.real_rows].T
 
-    def _chunks(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        tokens = len(tensors[0])
-        count = math.ceil(tokens * len(self.weight) / LOGITS_AT_ONCE[self.weight.device.type])
+    def _split(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        tokens, at_once = (
+            len(tensors[0]),
+            LOGITS_AT_ONCE[self.weight.device.type] // (1 if self.kernels else PLAIN_COST),
+        )
+        count = math.ceil(tokens * len(self.weight) / at_once)
         return zip(*(x.split(8 * math.ceil(tokens / count / 8)) for x in tensors))
 
-    def _forward(self, n: Tensor, labels: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def _chunk(self, n: Tensor, labels: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """Some tokens' cross-entropy and, given weights, this rank's summand of the gradient for n."""
         logits = matmul(n, self.weight.T, self.bias)  # [rows, V/tp]
-        return self.losses(logits, labels, weights, self.real_rows, self.tp.group), logits
-
-    def _backward(self, n: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's cross-entropy, and this rank's summand of the gradient for n."""
-        losses, d_logits = self._forward(n, labels, weights)
+        losses = self.cross_entropy(logits, labels - self.first_row, weights, self.real_rows, self.tp.group)
+        if weights is None:
+            return losses, None
+        d_logits = logits  # they were overwritten
         accumulate(self.weight, d_logits, n)
         accumulate_bias(self.bias, d_logits)
         return losses, matmul(d_logits, self.weight)

@@ -5,18 +5,17 @@ that h is made of, and so makes it again for the price of writing it. That saves
 """
 
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import kernels
 from model.batch import MicroBatch
-from model.linear import ByHand, ColumnLinear, RowLinear
+from model.linear import ColumnLinear, RowLinear, WithOwnGradients
+from model.runtime import Runtime
 from model.settings import ModelSettings
-from parallel.pipeline import Deferred
-from parallel.tensor import TensorParallel
+from parallel.tape import Deferred
+from precision.matmul import Operand
 from precision.policy import widen
 
 ACTIVATIONS = {"gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "silu": F.silu, "none": lambda a: a}
@@ -24,33 +23,34 @@ GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
 
 class MLP(nn.Module):
-    def __init__(self, settings: ModelSettings, layer: int, tp: TensorParallel, triton: bool) -> None:
+    def __init__(self, settings: ModelSettings, layer: int, runtime: Runtime) -> None:
         super().__init__()
         d, width, bias, self.gated = settings.hidden_size, settings.mlp_width, settings.add_bias_linear, settings.gated
         self.activation = GATES.get(settings.mlp_activation, settings.mlp_activation)
         if layer > 0 and settings.remove_activation_post_first_layer:
             self.activation = "none"
-        self.activate = kernels.choose(activate, triton)
-        self.activate_backward = kernels.choose(activate_backward, triton)
+        self.activate = runtime.kernels.activate if runtime.kernels else activate
+        self.activate_backward = runtime.kernels.activate_backward if runtime.kernels else activate_backward
         parts = 2 if self.gated else 1
-        self.fc1 = ColumnLinear(d, parts * width, settings.input_std, tp, bias=bias, parts=parts)
-        self.fc2 = RowLinear(width, d, settings.output_std, tp, bias=bias)
+        self.fc1 = ColumnLinear(d, parts * width, settings.input_std, runtime.tp, bias=bias, parts=parts)
+        self.fc2 = RowLinear(width, d, settings.output_std, runtime.tp, bias=bias)
 
     def forward(self, batch: MicroBatch, x: Tensor) -> Tensor:
-        return ByHand.apply(x, self, batch.deferred)
+        return WithOwnGradients.apply(x, self, batch.deferred)
 
-    def output(self, x: Tensor) -> tuple[Tensor, Any]:
-        wide, x = self.fc1.output(x)  # [T, F/tp], or [T, 2F/tp]
+    def output(self, x: Tensor) -> tuple[Tensor, tuple[Operand, Tensor]]:
+        wide, kept_x = self.fc1.output(x)  # [T, F/tp], or [T, 2F/tp]
         h = self.activate(wide, self.activation, self.gated, self.fc2.matmuls.input_cast())  # [T, F/tp]
-        return self.fc2.output(h)[0], (x, wide)
+        y, _ = self.fc2.output(h)
+        return y, (kept_x, wide)
 
-    def gradients(self, dy: Tensor, saved: Any, deferred: Deferred | None) -> Tensor:
-        x, wide = saved
-        dh, dy = self.fc2.input_grad(dy)
+    def gradients(self, dy: Tensor, kept: tuple[Operand, Tensor], deferred: Deferred | None) -> Tensor:
+        kept_x, wide = kept
+        dh, kept_dy = self.fc2.input_grad(dy)
         casts = self.fc2.matmuls.input_cast(), self.fc1.matmuls.grad_cast()
         h, d_wide, sums = self.activate_backward(wide, dh, self.activation, self.gated, self.fc1.learns_bias, *casts)
-        self.fc2.weight_grad(dy, h, deferred)
-        return self.fc1.gradients(d_wide, x, deferred, sums)
+        self.fc2.weight_grad(kept_dy, h, deferred)
+        return self.fc1.gradients(d_wide, kept_x, deferred, sums)
 
 
 # A cast is an offer: a kernel may write its result in FP8 at once (precision/fp8.py). These leave that to the linears.

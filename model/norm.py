@@ -7,18 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import kernels
 from model.batch import NO_DROPOUT, Dropout
+from model.runtime import Runtime
 from model.settings import ModelSettings
 from parallel.shard import Shard, constant
-from parallel.tensor import TensorParallel
 from precision.policy import widen
 
 
 class Norm(nn.Module):
-    def __init__(self, settings: ModelSettings, tp: TensorParallel, dtype: torch.dtype, triton: bool) -> None:
+    def __init__(self, settings: ModelSettings, runtime: Runtime) -> None:
         super().__init__()
-        self.eps, self.dtype, self.add_norm = settings.layernorm_epsilon, dtype, kernels.choose(add_norm, triton)
+        tp, self.eps, self.dtype = runtime.tp, settings.layernorm_epsilon, runtime.dtype
+        self.add_norm = runtime.kernels.add_norm if runtime.kernels else add_norm
 
         def vector(value: float) -> nn.Parameter:  # with sequence parallelism, each copy sees only some tokens
             return Shard((settings.hidden_size,), constant(value), tp.group, partial=tp.sequence_parallel).parameter()

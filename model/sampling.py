@@ -31,7 +31,7 @@ def log_likelihoods(model: Decoder, tokens: Tensor, piece: int, layer: int | Non
     cache, scores, outputs = Cache(tokens.size(1)), [], []
     for inputs, labels in zip(tokens.split(piece, 1), tokens.roll(-1, 1).split(piece, 1)):
         x, chosen = advance(model, inputs, cache, layer)
-        scores.append(-model.head.cross_entropy(x, labels.flatten()).view_as(labels))
+        scores.append(-model.head.losses(x, labels.flatten()).view_as(labels))
         outputs.append(torch.empty(len(tokens), 0, 0) if chosen is None else chosen.unflatten(0, labels.shape).cpu())
     return torch.cat(scores, 1)[:, :-1].cpu(), torch.cat(outputs, 1)
 

@@ -1,28 +1,26 @@
 """The executor: it walks a stage's list of operations (parallel/schedule.py). No pipeline is the one-stage case.
 
-Each block (the embedding, or a layer) gets an autograd graph of its own, and the executor runs their backward
-passes one by one. So what happens between blocks stands here in plain sight, not in hooks: fetching weights,
-sending gradients off, recomputing.
+It runs the blocks one by one, forward and backward (parallel/tape.py). So what happens between them stands here in
+plain sight, not in hooks: fetching weights, sending gradients off, recomputing.
 
 Cost per micro-batch: the residual stream, B * (L/cp) * d values (over tp with sequence parallelism), crosses each
 of the pp*v - 1 boundaries between chunks once forward and once backward.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain, takewhile
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from parallel.collectives import Group, Pending
 from parallel.data import DataParallel
 from parallel.schedule import Op, Transfer, program
+from parallel.tape import Deferred, Record, Stream, Tape
 
-Stream = Sequence[Tensor]  # what one block hands the next; between segments it is the residual stream alone
-Deferred = list[Callable[[], object]]  # weight gradients that have yet to be computed
+PutOff = list[tuple[nn.Module, Deferred]]
 
 
 class MicroBatch(Protocol):
@@ -32,23 +30,36 @@ class MicroBatch(Protocol):
 
 
 @dataclass
-class Record:
-    """What a block's forward pass leaves for its backward pass."""
-
-    outputs: list[GradientEdge] = field(default_factory=list)
-    input_grads: list[Tensor] = field(default_factory=list)
-    deferred: Deferred = field(default_factory=list)
-
-
-Tape = dict[nn.Module, Record]
-
-
-@dataclass
 class Kept:
     """What a segment's forward pass leaves: its tape, or the input from which to redo that, or neither."""
 
     tape: Tape | None = None
     input: Stream | None = None
+
+
+@dataclass
+class Mail:
+    """What a stage's operations have made, until it is sent, and what is on its way to them."""
+
+    group: Group
+    outbox: dict[Op, Stream] = field(default_factory=dict)
+    inbox: dict[Op, list[Pending]] = field(default_factory=dict)
+    sending: Pending | None = None
+
+    def transfer(self, op: Transfer, batch: MicroBatch) -> None:
+        source, target = op.source.chunk % self.group.size, op.target.chunk % self.group.size
+        if source == self.group.rank:
+            self.flush()
+            self.sending = self.group.send(self.outbox.pop(op.source)[0], target)
+        else:
+            self.inbox[op.target] = [self.group.receive(batch.empty_stream(), source)]
+
+    def take(self, op: Op) -> Stream:
+        return [pending.wait() for pending in self.inbox.pop(op, [])]
+
+    def flush(self) -> None:
+        if self.sending:
+            self.sending.wait()
 
 
 @dataclass
@@ -73,36 +84,26 @@ class Pipeline:
         stage, stages, training = self.group.rank, self.group.size, scale is not None
         kinds = "F" if not training else "FBW" if self.split_backward else "FB"
         loss = torch.zeros((), dtype=torch.float64, device=self.store.grid.device)
-        results: dict[Op, Stream] = {}  # of F and B, until they are sent
-        inputs: dict[Op, Pending] = {}
-        held: dict[tuple[int, int], Any] = {}  # from F for B, and from B for W
-        sending = None
+        mail = Mail(self.group)
+        kept: dict[tuple[int, int], list[Kept]] = {}  # from F for B
+        put_off: dict[tuple[int, int], PutOff] = {}  # from B for W
 
         for op in program(stage, stages, len(self.chunks), len(batches), kinds):
             if isinstance(op, Transfer):
-                if op.source.chunk % stages == stage:
-                    if sending:
-                        sending.wait()
-                    sending = self.group.send(results.pop(op.source)[0], op.target.chunk % stages)
-                else:
-                    empty = batches[op.target.microbatch].empty_stream()
-                    inputs[op.target] = self.group.receive(empty, op.source.chunk % stages)
+                mail.transfer(op, batches[op.target.microbatch])
                 continue
             batch, key, last = batches[op.microbatch], (op.microbatch, op.chunk), op.microbatch == len(batches) - 1
-            stream: Stream = [inputs.pop(op).wait()] if op in inputs else []
             if op.kind == "F":
-                results[op], held[key] = self._forward(op.chunk, batch, stream, training)
+                mail.outbox[op], kept[key] = self._forward(op.chunk, batch, mail.take(op), training)
                 if self.head and op.chunk == max(self.chunks):
-                    share, grad = self._head(self.head, batch, results.pop(op)[0], scale, last)
+                    share, grads = self._head(self.head, batch, mail.outbox.pop(op)[0], scale, last)
                     loss += share
-                    if grad is not None:
-                        inputs[op._replace(kind="B")] = Pending(grad)
+                    mail.inbox[op._replace(kind="B")] = [Pending(grad) for grad in grads]  # here, F turns into B
             elif op.kind == "B":
-                results[op], held[key] = self._backward(op.chunk, batch, stream, held[key], last)
+                mail.outbox[op], put_off[key] = self._backward(op.chunk, batch, mail.take(op), kept.pop(key), last)
             else:
-                self._weight_grads(held.pop(key), last)
-        if sending:
-            sending.wait()
+                self._weight_grads(put_off.pop(key), last)
+        mail.flush()
         return loss
 
     def _forward(self, chunk: int, batch: MicroBatch, stream: Stream, training: bool) -> tuple[Stream, list[Kept]]:
@@ -132,63 +133,47 @@ class Pipeline:
             if tape is None or block in self.inert:
                 with torch.no_grad():
                     stream = block(batch, *stream)
-                continue
-            record = tape[block] = Record()
-            batch.deferred = record.deferred if self.split_backward else None
-            stream = block(batch, *_Entry.apply(torch.empty(0, requires_grad=True), record.input_grads, *stream))
-            record.outputs = [get_gradient_edge(x) for x in stream]
-            stream = [x.detach() for x in stream]
+            else:
+                tape[block] = Record()
+                batch.deferred = tape[block].deferred if self.split_backward else None
+                stream = tape[block].forward(block, batch, stream)
         return stream
 
     def _head(
         self, head: nn.Module, batch: MicroBatch, x: Tensor, scale: Tensor | None, last: bool
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor, Stream]:
         """The head goes forward and backward in one go, so that its logits are never kept."""
         if scale is not None:
             self.store.open_grads(head)
-        (result,) = [block(batch, x, scale) for block in self.store.visit([head])]
-        if scale is not None:
-            self.store.reduce(head, last)
-        return result
+        ((loss, dx),) = [block(batch, x, scale) for block in self.store.visit([head])]
+        if scale is None:
+            return loss, []
+        self.store.reduce(head, last)
+        return loss, [dx]
 
     def _backward(
         self, chunk: int, batch: MicroBatch, grads: Stream, kept: list[Kept], last: bool
-    ) -> tuple[Stream, list]:
+    ) -> tuple[Stream, PutOff]:
         """Return the gradient of the chunk's input, and the weight gradients that were put off."""
-        put_off: list[tuple[nn.Module, Deferred]] = []
+        put_off: PutOff = []
         for blocks in reversed(self.chunks[chunk]):
             if blocks[-1] in self.inert:
                 return [], put_off
             tape = self._pop_tape(chunk, batch, kept)
             for block in self.store.visit([block for block in reversed(blocks) if block not in self.inert]):
                 record = tape.pop(block)
-                if not self.split_backward:
-                    self.store.open_grads(block)
-                torch.autograd.backward(record.outputs, grads)
                 if self.split_backward:
+                    grads = record.backward(grads)
                     put_off.append((block, record.deferred))
                 else:
+                    self.store.open_grads(block)
+                    grads = record.backward(grads)
                     self.store.reduce(block, last)
-                grads, record.input_grads[:] = record.input_grads[:], []
         return grads, put_off
 
-    def _weight_grads(self, put_off: list[tuple[nn.Module, Deferred]], last: bool) -> None:
+    def _weight_grads(self, put_off: PutOff, last: bool) -> None:
         for block, deferred in put_off:
             self.store.open_grads(block)
             while deferred:
                 deferred.pop()()
             self.store.reduce(block, last)
-
-
-class _Entry(torch.autograd.Function):
-    """Starts a block's graph and catches the gradients that leave it. Leaf tensors would keep the inputs alive."""
-
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, caught: list[Tensor], *stream: Tensor) -> tuple[Tensor, ...]:
-        ctx.caught = caught
-        return tuple(x.detach() for x in stream)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[None, ...]:
-        ctx.caught += grads
-        return (None,) * (2 + len(grads))

@@ -58,8 +58,13 @@ class LayoutSettings:
         return self.sharding in ("full", "hybrid")
 
     @property
+    def segment_size(self) -> int:
+        """Layers that go backward from one tape; 0 for a whole chunk."""
+        return 1 if self.recompute_every and self.nested_recompute else self.recompute_every
+
+    @property
     def recompute_every(self) -> int:
-        """Layers per recomputed segment; 0 when whole layers are not recomputed."""
+        """Layers per input that is kept; 0 when whole layers are not recomputed."""
         if self.selective_activation_checkpointing or self.activation_checkpointing is False:
             return 0
         return self.activation_checkpoint_recompute_num_layers or int(bool(self.activation_checkpointing))

@@ -11,7 +11,6 @@ except for the MLP's wide ones, which the activation's kernel writes in FP8 to b
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ from torch import Tensor
 from parallel.collectives import Group
 from precision import engine
 from precision.engine import Float8
-from precision.matmul import Cast, Matmuls, accumulate
+from precision.matmul import Cast, Matmuls, Operand, accumulate
 
 HISTORY = 16
 INPUT, WEIGHT, GRAD = range(3)
@@ -46,7 +45,7 @@ class Fp8:
         """Forget what validation has noted."""
         self.amax.zero_()
         self.weights.clear()
-        self.known = self.known or bool(self.scale.all())  # after a resume
+        self.known = self.known or (self.delayed and bool(self.scale.all()))  # after a resume
 
     def finish_step(self, world: Group) -> None:
         self.weights.clear()
@@ -79,17 +78,17 @@ class Fp8Matmuls(Matmuls):
     fp8: Fp8
     linear: int  # its number in the whole model
 
-    def output(self, x: Tensor, weight: Tensor, bias: Tensor | None, channels_first: bool) -> tuple[Tensor, Any]:
+    def output(self, x: Tensor, weight: Tensor, bias: Tensor | None, channels_first: bool) -> tuple[Tensor, Operand]:
         x8 = self.fp8.cast(x, self.linear, INPUT, self.fp8.wgrad)
         y = _matmul(x8, self._weight(weight).T, bias, channels_first, forward=True)
         return y, replace(x8, rows=None) if self.fp8.wgrad else x
 
-    def input_grad(self, dy: Tensor, weight: Tensor, channels_first: bool) -> tuple[Tensor, Any]:
+    def input_grad(self, dy: Tensor, weight: Tensor, channels_first: bool) -> tuple[Tensor, Operand]:
         dy8 = self.fp8.cast(dy, self.linear, GRAD, self.fp8.wgrad)
         dx = _matmul(dy8, self._weight(weight), None, channels_first, forward=False)
         return dx, replace(dy8, rows=None) if self.fp8.wgrad else dy
 
-    def weight_grad(self, weight: Tensor, dy: Any, x: Any) -> None:
+    def weight_grad(self, weight: Tensor, dy: Operand, x: Operand) -> None:
         if not (self.fp8.wgrad and weight.requires_grad):
             accumulate(weight, dy, x)
             return

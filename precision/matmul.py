@@ -7,6 +7,8 @@ from torch import Tensor
 
 from precision.policy import widen
 
+Operand = Any  # x or dy as the weight gradient's matmul wants it: a tensor here, but FP8 and LoRA have their own
+
 
 class Cast(NamedTuple):
     """How to write an operand in FP8: times `scale`, raising `amax` to its largest magnitude."""
@@ -17,15 +19,15 @@ class Cast(NamedTuple):
 
 
 class Matmuls:
-    """The first two also return their left operand in the form in which the third will want it."""
+    """The first two also return their left operand, for the third."""
 
-    def output(self, x: Tensor, weight: Tensor, bias: Tensor | None, channels_first: bool) -> tuple[Tensor, Any]:
+    def output(self, x: Tensor, weight: Tensor, bias: Tensor | None, channels_first: bool) -> tuple[Tensor, Operand]:
         return matmul(x, weight.T, bias, channels_first), x
 
-    def input_grad(self, dy: Tensor, weight: Tensor, channels_first: bool) -> tuple[Tensor, Any]:
+    def input_grad(self, dy: Tensor, weight: Tensor, channels_first: bool) -> tuple[Tensor, Operand]:
         return matmul(dy, weight, None, channels_first), dy
 
-    def weight_grad(self, weight: Tensor, dy: Any, x: Any) -> None:
+    def weight_grad(self, weight: Tensor, dy: Operand, x: Operand) -> None:
         accumulate(weight, dy, x)
 
     # A kernel that makes x, or dy, may ask how to cast it, and save the matmuls that pass.

@@ -6,13 +6,12 @@ so that its result does not depend on what shares its batch. Gradients pass stra
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from parallel.collectives import Group
-from precision.matmul import Matmuls, matmul
+from precision.matmul import Matmuls, Operand, matmul
 from precision.policy import widen
 
 E4M3 = torch.float8_e4m3fn
@@ -23,11 +22,11 @@ TOP = torch.finfo(E4M3).max
 class RoundedMatmuls(Matmuls):
     tp: Group
 
-    def output(self, x: Tensor, weight: Tensor, bias: Tensor | None, channels_first: bool) -> tuple[Tensor, Any]:
+    def output(self, x: Tensor, weight: Tensor, bias: Tensor | None, channels_first: bool) -> tuple[Tensor, Operand]:
         scale = (TOP / _amax(x, 1)).log2().floor().exp2()  # [T, 1]
         return matmul(_round(x, scale), self._weight(weight).T, bias, channels_first), x
 
-    def input_grad(self, dy: Tensor, weight: Tensor, channels_first: bool) -> tuple[Tensor, Any]:
+    def input_grad(self, dy: Tensor, weight: Tensor, channels_first: bool) -> tuple[Tensor, Operand]:
         return super().input_grad(dy, self._weight(weight), channels_first)
 
     def _weight(self, weight: Tensor) -> Tensor:

@@ -1,15 +1,12 @@
 """Put the parts together: each gets its groups and its own few settings."""
 
 import math
-from dataclasses import replace
-from itertools import islice
 
-from data.tokenizer import Tokenizer
 from errors import require
+from model import flops
 from model.decoder import Decoder
 from model.linear import Linear
 from model.lora import add_adapters, matches
-from model.sampling import generate
 from parallel.data import DataParallel
 from parallel.grid import Grid
 from parallel.pipeline import Pipeline
@@ -20,9 +17,6 @@ from precision.scaler import LossScaler
 from run.layout import chunk_sizes
 from run.replay import Replayed, worth_replaying
 from run.settings import Settings
-
-PROMPTS = ("    def ", "        if ", "    raise ", "    return ")
-LARGEST_SAMPLED_MODEL = 20e6  # parameters: the closing sample is drawn on one CPU
 
 
 def build(s: Settings, grid: Grid) -> tuple[DataParallel, Pipeline, Fp8 | None]:
@@ -42,7 +36,7 @@ def build(s: Settings, grid: Grid) -> tuple[DataParallel, Pipeline, Fp8 | None]:
         grid.pp,
         recompute=s.recompute_every > 0,
         split_backward=s.pipeline_schedule == "zero-bubble",
-        keep_every=max(1, s.recompute_every * s.nested_recompute),
+        keep_every=s.recompute_every // s.segment_size if s.recompute_every else 1,
     )
     return store, pipeline, fp8
 
@@ -55,7 +49,7 @@ def make_model(s: Settings, grid: Grid, fp8: Fp8 | None = None) -> Decoder:
         Policy.of(s),
         sequence_parallel=s.sequence_parallel,
         chunk_sizes=chunk_sizes(s) if grid.pp.size > 1 else (),
-        segment_size=min(1, s.recompute_every) if s.nested_recompute else s.recompute_every,
+        segment_size=s.segment_size,
         recompute_attention=s.selective_activation_checkpointing,
         triton=s.kernels == "triton" and grid.device.type == "cuda",
     )
@@ -99,19 +93,16 @@ def count_parameters(s: Settings) -> int:
     return sum(map(math.prod, whole_shapes(s, trainable_only=True).values()))
 
 
-def show_sample(s: Settings, store: DataParallel, tokenizer: Tokenizer) -> None:
-    """Print what a small model has learned. All ranks call this; the first gathers the weights and samples alone."""
-    shapes = whole_shapes(s)
-    if sum(map(math.prod, shapes.values())) > LARGEST_SAMPLED_MODEL:
-        return
-    weights = store.whole(lambda bucket: bucket.master, shapes)
-    if store.grid.world.rank == 0:
-        s = replace(s, precision="fp32", freeze=["*"])
-        model = make_model(s, Grid())
-        hold(model, s, Grid()).fill(lambda name, _: weights[name])
-        print("\nA sample of what it has learned:\n")
-        choices = min(s.vocabulary, tokenizer.vocab_size)
-        for prompt in map(tokenizer.encode, PROMPTS):
-            tokens = islice(generate(model, prompt, context=s.seq_length, choices=choices, temperature=0.5), 54)
-            text = "".join(c for c in tokenizer.decode([*prompt, *tokens]) if c.isprintable() or c == "\n")
-            print(text.rstrip(), flush=True)
+def training_flops(s: Settings) -> int:
+    """Per token, from the whole model's own matrices, of which some may be frozen."""
+    embedding, *blocks = make_model(s, Grid()).blocks()
+    total, gradient_passes = 0, any(p.requires_grad for p in embedding.parameters())
+    for block, kind in zip(blocks, [*s.pattern, "head"]):
+        gradient_passes |= any(p.requires_grad for p in block.parameters())
+        cost = 2 * flops.scores(s.hidden_size, s.seq_length) if kind == "*" else 0
+        for p in block.parameters():
+            if shard_of(p).matrix:
+                outputs, inputs = shard_of(p).shape
+                cost += flops.linear(inputs, outputs, frozen=gradient_passes and not p.requires_grad)
+        total += cost if gradient_passes else flops.forward_only(cost)
+    return total

@@ -20,14 +20,14 @@ from run.settings import Settings
 
 
 @dataclass(frozen=True)
-class Share:
+class Bytes:
     """The bytes of a rank's TP slices of some parameters, before any sharding."""
 
     weights: float = 0
     grads: float = 0
 
-    def __add__(self, other: "Share") -> "Share":
-        return Share(self.weights + other.weights, self.grads + other.grads)
+    def __add__(self, other: "Bytes") -> "Bytes":
+        return Bytes(self.weights + other.weights, self.grads + other.grads)
 
 
 class Costs:
@@ -56,30 +56,30 @@ class Costs:
         model = make_model(replace(s, fp8=False), Grid(tp=Group(list(range(self.tp)))))
         self.blocks = []
         for block in model.blocks():
-            own, staying = Share(), Share()
+            own, staying = Bytes(), Bytes()
             for p in block.parameters():
                 shard = shard_of(p)
-                share = Share(
+                size = Bytes(
                     p.numel() * (self.value if shard.matrix else self.wide), p.numel() * self.wide * p.requires_grad
                 )
                 if shard.tied and block is model.head and self.pp == 1:
                     continue
-                own, staying = (own + share, staying) if shard.matrix and not shard.tied else (own, staying + share)
+                own, staying = (own + size, staying) if shard.matrix and not shard.tied else (own, staying + size)
             self.blocks.append((own, staying))
 
     def _chunks(self, stage: int) -> list[range]:
         return self.layers[stage :: self.pp]
 
-    def _shares(self, stage: int) -> tuple[list[Share], Share]:
+    def _parameters(self, stage: int) -> tuple[list[Bytes], Bytes]:
         """Of each block, its own matrices; and of all together, what stays."""
         indices = [0] if stage == 0 else []  # the embedding
         indices += [1 + layer for chunk in self._chunks(stage) for layer in chunk]
         indices += [-1] if stage == self.pp - 1 else []  # the head
-        return [self.blocks[i][0] for i in indices], sum((self.blocks[i][1] for i in indices), Share())
+        return [self.blocks[i][0] for i in indices], sum((self.blocks[i][1] for i in indices), Bytes())
 
     def memory(self, stage: int) -> dict[str, float]:
         """At the stage's peak."""
-        own, staying = self._shares(stage)
+        own, staying = self._parameters(stage)
         total = sum(own, staying)
         weights, grads = total.weights, total.grads
         if self.transient_weights:  # the block at work and the next are whole
@@ -119,20 +119,31 @@ class Costs:
 
     def _activations(self, stage: int) -> float:
         """Walk the stage's schedule: F holds memory until B, or until W."""
-        s, every, held, peak = self.s, self.s.recompute_every, 0.0, 0.0
+        s, held, peak = self.s, 0.0, 0.0
         for op in order(stage, self.pp, s.chunks_per_stage, self.microbatches, self.kinds):
             layers = self.layers[op.chunk]
-            whole = kept = working = sum(map(self._layer, layers))
-            if every:
-                segments = [layers[start : start + every] for start in range(0, len(layers), every)]
-                kept = len(segments) * self.stream
-                working = kept - self.stream + max(sum(map(self._layer, segment)) for segment in segments)
-                if s.nested_recompute:
-                    working = kept + (len(segments[0]) - 2) * self.stream + max(map(self._layer, layers))
+            whole = sum(map(self._layer, layers))
+            kept, in_backward = self._with_recompute(layers) if s.recompute_every else (whole, whole)
             put_off = whole if "W" in self.kinds else 0  # the linears' inputs and output gradients: about as much
-            peak = max(peak, held + {"F": kept, "B": max(working, put_off) - kept, "W": 0}[op.kind])
-            held += {"F": kept, "B": put_off - kept, "W": -put_off}[op.kind]
+            if op.kind == "F":
+                held += kept
+            elif op.kind == "B":
+                peak = max(peak, held - kept + in_backward)
+                held += put_off - kept
+            else:
+                held -= put_off
+            peak = max(peak, held)
         return peak
+
+    def _with_recompute(self, layers: range) -> tuple[float, float]:
+        """What a chunk keeps from its forward pass, and the most that it holds during its backward pass."""
+        every = self.s.recompute_every
+        runs = [layers[start : start + every] for start in range(0, len(layers), every)]
+        if self.s.nested_recompute:  # one layer, and the inputs of the others in its run
+            redone = max(map(self._layer, layers)) + (len(runs[0]) - 1) * self.stream
+        else:
+            redone = max(sum(map(self._layer, run)) for run in runs)
+        return len(runs) * self.stream, (len(runs) - 1) * self.stream + redone
 
     def _temporary(self, stage: int) -> float:
         """The most that one backward pass needs for a moment: an MLP's, attention's under CP, or the head's."""
@@ -174,8 +185,8 @@ class Costs:
         return (states * (neighbours + self.repeats) + attention * (2 + attention_repeats)) / self.tp
 
     def _data_traffic(self, stage: int) -> float:
-        (own, staying), m = self._shares(stage), self.microbatches
-        matrices = sum(own, Share())
+        (own, staying), m = self._parameters(stage), self.microbatches
+        matrices = sum(own, Bytes())
         grads, weights = matrices.grads, matrices.weights
         if self.transient_grads:
             grads *= m

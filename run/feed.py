@@ -41,17 +41,21 @@ def feed(
     length = math.ceil(s.seq_length / (grid.cp.size * multiple)) * multiple
     offset = grid.cp.rank * length
     tokens = s.micro_batch * length // (grid.tp.size if s.sequence_parallel else 1)
-    stream = (tokens, s.hidden_size), Policy.of(s).residual
 
     def piece(x: Tensor) -> Tensor:  # [B, L] -> [B, L/cp]
         x = x[:, offset : offset + length].to(grid.device, non_blocking=True)
         return F.pad(x, (0, length - x.size(1)))
 
     def micro_batch(b: loader.Batch, step: int, index: int) -> MicroBatch:
-        positions = None if b.positions is None else piece(b.positions)
-        place = (s.seed, step, index * grid.dp_size + grid.dp_rank, grid.cp.rank) if training else None
         return MicroBatch(
-            piece(b.tokens), piece(b.labels), piece(b.weights), positions, b.documents, offset, stream, place
+            tokens=piece(b.tokens),
+            labels=piece(b.labels),
+            weights=piece(b.weights),
+            positions=None if b.positions is None else piece(b.positions),
+            documents=b.documents,
+            offset=offset,
+            stream_format=((tokens, s.hidden_size), Policy.of(s).residual),
+            place=(s.seed, step, index * grid.dp_size + grid.dp_rank, grid.cp.rank) if training else None,
         )
 
     source = loader.batches(

@@ -21,11 +21,11 @@ import yaml
 from errors import UserError
 from model import flops
 from parallel.grid import Grid
-from parallel.shard import shard_of
-from run.build import count_parameters, make_model
+from run.build import count_parameters, training_flops
 from run.launch import Place
 from run.layout import chunk_sizes
 from run.metrics import read_metrics
+from run.replay import worth_replaying
 from run.settings import Settings
 from run.trackers import TensorBoard, WeightsAndBiases
 
@@ -102,6 +102,8 @@ class Log:
         if grid.world.size > 1:
             layout += f", TP {grid.tp.size} x CP {grid.cp.size} x DP {grid.dp_size} x PP {grid.pp.size}"
             layout += f", sharding {s.sharding}"
+        if worth_replaying(s, grid):
+            layout += ", replaying a CUDA graph"
         if grid.pp.size > 1:
             layout += f", {s.pipeline_schedule} over layers {'+'.join(map(str, chunk_sizes(s)))}"
         size = f"{count_parameters(replace(s, freeze=None, lora_dim=None)):,} parameters"
@@ -167,21 +169,6 @@ class Log:
         per_gpu = tokens * self.flops_per_token / self.grid.world.size
         rates = {"tokens_per_s": tokens, "tflops_per_gpu": per_gpu / 1e12}
         return rates | {"mfu": per_gpu / self.peak} if self.peak else rates
-
-
-def training_flops(s: Settings) -> int:
-    """Per token, from the whole model's own matrices, of which some may be frozen."""
-    embedding, *blocks = make_model(s, Grid()).blocks()
-    total, gradient_passes = 0, any(p.requires_grad for p in embedding.parameters())
-    for block, kind in zip(blocks, [*s.pattern, "head"]):
-        gradient_passes |= any(p.requires_grad for p in block.parameters())
-        cost = 2 * flops.scores(s.hidden_size, s.seq_length) if kind == "*" else 0
-        for p in block.parameters():
-            if shard_of(p).matrix:
-                outputs, inputs = shard_of(p).shape
-                cost += flops.linear(inputs, outputs, frozen=gradient_passes and not p.requires_grad)
-        total += cost if gradient_passes else flops.forward_only(cost)
-    return total
 
 
 def _columns(record: dict[str, float]) -> list[str]:

@@ -12,8 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import train
 from model import flops
 from parallel.grid import Grid
+from run.build import training_flops
 from run.layout import flops_per_token
-from run.log import Log, training_flops
+from run.log import Log
 from run.parse import load
 from run.resolve import resolve
 
@@ -163,7 +164,7 @@ def test_a_training_step_costs_what_pytorch_counts(settings, monkeypatch):
     store, pipeline, _ = train.build(s, Grid())
     samples = train.open_data(s, train.choose_tokenizer(s), [s.batch], 0).train
     ((batches, _),) = train.feed(samples, 0, range(1), s, Grid(), training=True)
-    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
+    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1] * (a[0] > 1)}  # not a bias's
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         pipeline.run(batches, scale=torch.ones(()))
     other_half = len(s.pattern) * 6 * s.seq_length * s.hidden_size

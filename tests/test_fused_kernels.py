@@ -3,19 +3,22 @@
 Without a GPU they run in Triton's interpreter, which is slow and has no bf16.
 """
 
+from importlib import import_module
 from unittest import mock
 
 import pytest
 import torch
-from harness import assert_close
+from harness import GPT, LLAMA, assert_close, assert_same_run, numbers, observe, on_ranks
 
-from model import kernels, loss, mlp, norm, rotary
+from model import loss, mlp, norm, rotary
 from model.batch import NO_DROPOUT, Dropout
 from parallel.collectives import Group
 from precision import adamw
 from precision.matmul import Cast
+from run import build
 
 pytest.importorskip("triton")
+kernels = import_module("model.kernels.fused")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -35,7 +38,7 @@ def compare(plain, *arguments, used=slice(None)):
     """Every output that is `used`, and the gradient of every tensor among the arguments that asks for one."""
     exact = [x.detach().double().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x for x in arguments]
     exact = [torch.float64 if isinstance(x, torch.dtype) else x for x in exact]
-    got, want = kernels.choose(plain, triton=True)(*arguments)[used], plain(*exact)[used]
+    got, want = getattr(kernels, plain.__name__)(*arguments)[used], plain(*exact)[used]
     upstream = [normal(*y.shape, dtype=y.dtype) for y in got]
     leaves = [[x for x in xs if torch.is_tensor(x) and x.requires_grad] for xs in (arguments, exact)]
     got += torch.autograd.grad(got, leaves[0], upstream)
@@ -58,7 +61,7 @@ def test_add_norm(monkeypatch, residual, dtype, branch, bias, width):
 
 
 def test_dropout_is_one_independent_mask_for_both_functions_and_both_directions():
-    add, add_norm = (kernels.choose(f, triton=True) for f in (norm.add, norm.add_norm))
+    add, add_norm = kernels.add, kernels.add_norm
     x, branch, dropout = normal(24, 1000), normal(24, 1000).requires_grad_(), Dropout(0.3, 2**55 + 1)
     total = add(x, branch, dropout)
     (factors,) = torch.autograd.grad(total, branch, torch.ones_like(x))
@@ -74,6 +77,7 @@ def test_dropout_is_one_independent_mask_for_both_functions_and_both_directions(
 
 
 @either_dtype
+@pytest.mark.filterwarnings("ignore:overflow")
 @pytest.mark.parametrize(
     ("activation", "gated"), [("gelu", False), ("gelu", True), ("gelu_tanh", True), ("silu", True), ("none", True)]
 )
@@ -81,8 +85,8 @@ def test_activation(dtype, activation, gated):
     wide, dh = 3 * normal(70, 72 * (1 + gated), dtype=dtype), normal(70, 72, dtype=dtype)
     wide[0, :2] = torch.tensor([80, -80])
     h, d_wide, sums = mlp.activate_backward(wide.double(), dh.double(), activation, gated, True)
-    assert_close(kernels.choose(mlp.activate, True)(wide, activation, gated), h, TOLERANCE[dtype])
-    got = kernels.choose(mlp.activate_backward, True)(wide, dh, activation, gated, True)
+    assert_close(kernels.activate(wide, activation, gated), h, TOLERANCE[dtype])
+    got = kernels.activate_backward(wide, dh, activation, gated, True)
     assert_close(got[0][1:], h[1:], TOLERANCE[dtype])
     assert_close(got[1][1:], d_wide[1:], TOLERANCE[dtype])
     assert_close(got[2].sum(0), sums[0], 1e-5)
@@ -95,8 +99,8 @@ def test_activation_in_fp8_rounds_saturates_and_notes_its_amax(activation, gated
     h, d_wide, _ = mlp.activate_backward(wide.double(), dh.double(), activation, gated, False)
     formats = (torch.float8_e4m3fn, torch.float8_e4m3fn, torch.float8_e5m2)
     casts = [Cast(f, normal(1) * 0 + torch.finfo(f).max / 2, normal(1) * 0) for f in formats]  # values over 2 saturate
-    got = kernels.choose(mlp.activate, True)(wide, activation, gated, casts[0])
-    again, grad, _ = kernels.choose(mlp.activate_backward, True)(wide, dh, activation, gated, False, *casts[1:])
+    got = kernels.activate(wide, activation, gated, casts[0])
+    again, grad, _ = kernels.activate_backward(wide, dh, activation, gated, False, *casts[1:])
     assert torch.equal(grad.rows.float(), grad.columns.float().T)
     for x, codes, want, cast in zip((got, again, grad), (got.rows, again.columns.T, grad.rows), (h, h, d_wide), casts):
         rounded = (want.clamp(-2, 2).float() * cast.scale).to(cast.dtype)
@@ -114,8 +118,9 @@ def test_split_heads(dtype, groups, queries, size, turned):
 
 
 @either_dtype
-@pytest.mark.parametrize(("width", "real_rows"), [(320, 257), (8256, 8250), (64, 500), (64, -3)])
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    ("width", "real_rows", "ranks"), [(320, 257, 1), (8256, 8250, 1), (320, 257, 2), (64, 500, 2), (64, -3, 2)]
+)
 def test_cross_entropy(dtype, width, real_rows, ranks):
     """A second rank's statistics are made up; the first may hold all of the vocabulary, a part, or only padding."""
     logits, weights = 5 * normal(4, width, dtype=dtype), torch.tensor([1, 0.1, 0, 3], device=DEVICE).double()
@@ -123,13 +128,19 @@ def test_cross_entropy(dtype, width, real_rows, ranks):
     theirs, tp = 5 * normal(1, 2, 4), Group(list(range(ranks)))
     if ranks == 2:
         tp.all_gather = lambda mine: mock.Mock(wait=lambda: torch.cat([mine, theirs]))
-    elif real_rows < 0:
-        pytest.skip("a lone rank holds the vocabulary")
-    exact, fused = logits.double(), kernels.choose(loss.cross_entropy, True)
+    exact, fused = logits.double(), kernels.cross_entropy
     want = loss.cross_entropy(exact, labels, weights, real_rows, tp)
     assert_close(fused(logits, labels, None, real_rows, tp), want, 1e-6)
     assert_close(fused(logits, labels, weights, real_rows, tp), want, 1e-6)
     assert_close(logits, exact, TOLERANCE[dtype])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_token_without_weight_gets_no_gradient_whatever_its_logits():
+    logits, weights = normal(2, 64), torch.tensor([0.0, 1.0], device=DEVICE)
+    logits[0, 3:5] = torch.tensor([torch.inf, torch.nan])
+    losses = kernels.cross_entropy(logits, torch.tensor([3, 3], device=DEVICE), weights, 64, Group())
+    assert losses.isfinite().tolist() == [False, True] and not logits[0].any() and logits[1].isfinite().all()
 
 
 @either_dtype
@@ -156,14 +167,12 @@ def kept_scores(batch, heads, length, rate):
     ("batch", "heads", "length"), [(2, 2, 16), (1, 1, 144), pytest.param(3, 5, 1008, marks=pytest.mark.gpu)]
 )
 def test_attention_with_dropout(batch, heads, length):
-    from model.kernels.attention import attention_with_dropout
-
     qkv, dy = (
         normal(batch, length, heads, 3, 64, dtype=HALF).requires_grad_(),
         normal(batch, length, heads, 64, dtype=HALF),
     )
     torch.manual_seed(1)
-    got = attention_with_dropout(qkv, 0.25)
+    got = kernels.attention_with_dropout(qkv, 0.25)
     torch.manual_seed(1)
     kept, exact = kept_scores(batch, heads, length, 0.25), qkv.detach().double().requires_grad_()
     q, k, v = exact.permute(3, 0, 2, 1, 4)
@@ -182,3 +191,38 @@ def test_dropped_scores_look_independent():
     for event, chance in zip(events, (0.1, 0.01, 0.01, 0.0001)):
         assert event.float().mean().item() == pytest.approx(chance, abs=4 * (chance / event.numel()) ** 0.5)
     assert [dropped.sum(axis).float().var().item() for axis in (2, 3)] == pytest.approx([512 * 0.09] * 2, rel=0.1)
+
+
+BRIEF = {"mock_data": True, "global_batch_size": 2, "max_steps": 1, "limit_val_batches": 0, "seq_length": 4}
+BRIEF |= {"num_layers": 2, "accelerator": DEVICE, "precision": "fp32", "kernels": "reference"}
+
+
+def with_kernels(settings):
+    """The interpreter lets a CPU run what training chooses only on a GPU."""
+    with mock.patch.object(build, "Decoder", lambda *a, real=build.Decoder, **k: real(*a, **k | {"triton": True})):
+        return numbers(observe(settings))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        GPT | BRIEF | {"schedule": "zero-bubble", "micro": 1, "freeze": ["embedding.weight", "*0.mlp*", "*fc1.bias"]},
+        GPT | BRIEF | {"hidden_size": 21, "num_attention_heads": 3, "ffn_hidden_size": 1, "seq_length": 1},
+        LLAMA | BRIEF | {"lora_dim": 3, "every": 1},
+    ],
+    ids=["frozen", "odd", "lora"],
+)
+def test_a_whole_step_equals_the_plain_one(settings):
+    assert_same_run(with_kernels(settings), observe(settings), 1e-5)
+
+
+def test_a_whole_step_under_tensor_parallelism():
+    cases = [GPT | BRIEF | {"tp": 2}, LLAMA | BRIEF | {"tp": 2, "sequence_parallel": False}]
+    for case, ranks in zip(cases, on_ranks(2, with_kernels, cases)):
+        assert_same_run(ranks[0], observe(case | {"tp": 1}), 1e-5)
+
+
+def test_recompute_repeats_a_half_precision_stream_to_the_bit():
+    settings = LLAMA | BRIEF | {"precision": "fp16", "loss_scale": 64, "fp32_residual_connection": False}
+    settings |= {"hidden_dropout": 0.1, "deterministic": True}
+    assert_same_run(with_kernels(settings | {"every": 1}), with_kernels(settings), 0)

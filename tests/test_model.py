@@ -151,7 +151,7 @@ def test_flops_equal_pytorchs_count(settings):
 
 
 def test_chunked_loss_ignores_masked_infinities(monkeypatch):
-    monkeypatch.setitem(model.loss.LOGITS_AT_ONCE, "cpu", 8 * 320)
+    monkeypatch.setitem(model.loss.LOGITS_AT_ONCE, "cpu", 8 * 320 * model.loss.PLAIN_COST)
     torch.manual_seed(0)
     head = fresh(EVO2).head
     x, labels, weights = torch.randn(37, 24).double(), torch.randint(256, (1, 37)), torch.rand(1, 37).round()

@@ -13,9 +13,8 @@ from itertools import product
 from data.tokenizer import load_tokenizer
 from errors import Parser, UserError
 from parallel.schedule import simulate
-from run.build import count_parameters, whole_shapes
+from run.build import count_parameters, training_flops, whole_shapes
 from run.costs import Costs
-from run.log import training_flops
 from run.parse import convert, load, read_flags
 from run.resolve import resolve
 from run.settings import Settings
@@ -107,15 +106,16 @@ def alternatives(given: Settings, card: float) -> list[Costs]:
         if tp > (given.devices or 1) or gpus % (tp * cp * pp):
             continue
         split = replace(cleared, tensor_parallel_size=tp, context_parallel_size=cp, pipeline_model_parallel_size=pp)
-        with suppress(UserError):
-            options = (
-                costs_of(replace(split, sharding=x, **more)) for more in recomputes for x in ("optimizer", "full")
-            )
-            found += [next((costs for costs in options if peak(costs) <= HEADROOM * card), None)]
+        for recompute, sharding in product(recomputes, ("optimizer", "full")):
+            with suppress(UserError):  # the layout breaks a rule
+                costs = costs_of(replace(split, sharding=sharding, **recompute))
+                if peak(costs) <= HEADROOM * card:
+                    found.append(costs)
+                    break
 
     def waste(costs: Costs) -> tuple[float, ...]:
         """Recompute and bubbles first; then how finely a layer's work is cut; then traffic."""
         work = 1 + costs.repeats / 3
         return round(work / (1 - bubble(costs)), 1), costs.tp * costs.cp, sum(costs.traffic(0).values())
 
-    return sorted(filter(None, found), key=waste)
+    return sorted(found, key=waste)

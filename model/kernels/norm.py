@@ -75,9 +75,10 @@ def norm_backward(
             grad += factor * (dy - unit * (tl.sum(dy * unit) / WIDTH))
             if d_bias is not None:
                 grad -= factor * (tl.sum(dy) / WIDTH)
-        tl.store(d_x + at, grad, inside)
+        rounded = grad.to(d_x.dtype.element_ty)  # first, so that the branch gets the same wherever it was added
+        tl.store(d_x + at, rounded, inside)
         if d_branch is not None:
-            tl.store(d_branch + at, drop(grad, token, seed, RATE), inside)
+            tl.store(d_branch + at, drop(rounded.to(tl.float32), token, seed, RATE), inside)
     if d_weight is not None:
         tl.store(d_weight + program * WIDTH + channel, weight_sum, inside)
     if d_bias is not None:
