@@ -36,7 +36,7 @@ from run.resolve import choose_tokenizer, resolve
 from run.sample import show_sample
 from run.settings import Settings
 from run.state import State
-from run.stop import Stop, on_sigterm
+from run.stop import Stop
 
 FUTILE_STEPS = 10  # fp16 gives up after so many overflows in a row at its lowest scale; other formats after one
 
@@ -135,7 +135,7 @@ def main(settings: Settings | Mapping[str, Any]) -> None:
         return
     with join(s, place) as grid, explain_out_of_memory(s, grid):
         stop = Stop(s, grid, started)
-        with on_sigterm(stop.signal), open_checkpoints(s, grid, tokenizer) as checkpoints:
+        with stop.listening(), open_checkpoints(s, grid, tokenizer) as checkpoints:
             train(s, grid, tokenizer, checkpoints, stop)
 
 

@@ -24,7 +24,7 @@ from errors import UserError, end, require
 from parallel.grid import Grid, make_grid
 from run.nccl import nccl_options
 from run.settings import Settings
-from run.stop import on_sigterm
+from run.stop import on_signal
 from run.watchdog import fail_together, follow_launcher
 
 TRAIN_PY = Path(__file__).resolve().parent.parent / "train.py"
@@ -96,7 +96,7 @@ def start_ranks(settings: Settings, count: int) -> None:
         command = [sys.executable, str(TRAIN_PY), "--config", str(config)]
         ranks = [subprocess.Popen(command, env=env | {"RANK": str(rank)}) for rank in range(count)]
         try:
-            with on_sigterm(lambda: _terminate(ranks)):
+            with on_signal(signal.SIGTERM, lambda: _terminate(ranks)):
                 while not any(codes := [process.poll() for process in ranks]) and None in codes:
                     time.sleep(0.05)
         finally:

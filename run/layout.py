@@ -78,7 +78,8 @@ def _batch(s: Settings, dp: int) -> None:
     given = {"--micro-batch-size": micro, "--grad-acc-batches": accumulate}
     factors = "".join(f"{name} {value} x " for name, value in given.items() if value) + f"{dp} data-parallel ranks"
     if micro and accumulate:
-        require(s.batch == unit, f"--global-batch-size {s.batch} must equal {factors}; try {unit}")
+        way_out = f"leave out --grad-acc-batches, or try {unit}"
+        require(s.batch == unit, f"--global-batch-size {s.batch} must equal {factors}; {way_out}")
     enough = math.ceil(s.batch / unit) * unit
     require(s.batch == enough, f"--global-batch-size {s.batch} must be a multiple of {factors}; try {enough}")
     s.micro_batch_size = micro or (s.batch // unit if accumulate else _choose_micro_batch(s, s.batch // dp))

@@ -110,7 +110,7 @@ EFFECTS = {
     "--hidden-dropout 0.5": lambda run, base: run.loss[0] != base.loss[0],
     "--attention-dropout 0.5": lambda run, base: run.loss[0] != base.loss[0],
     "--seq-len-interpolation-factor 4": lambda run, base: run.loss[0] != base.loss[0],
-    "--no-fp32-residual-connection --precision bf16": lambda run, base: run.first.stream[1] == torch.bfloat16,
+    "--no-fp32-residual-connection --precision bf16": lambda run, base: run.first.stream_format[1] == torch.bfloat16,
     "--no-renormalize-loss": lambda run, base: close(run.loss[0], base.loss[0] * base.first.weights.mean().item()),
     "--eod-pad-in-loss-mask": lambda run, base: (
         torch.equal(run.first.weights, base.first.weights * (base.first.labels != 0)) and base.first.weights.all()
@@ -163,7 +163,7 @@ def on_a_rank(case):
     held = {name: tuple(p.shape) for bucket in run.store.buckets for name, p in bucket.parameters.items()}
     return {key: getattr(run, key) for key in ("loss", "prefetched", "in_flight")} | {
         "qkv": held.get(QKV),
-        "stream": run.first.stream[0],
+        "stream": run.first.stream_format[0],
         "sent": run.grid.shards.bytes_sent,
     }
 

@@ -63,3 +63,13 @@ def test_a_reader_that_leaves_early_gets_no_traceback(tmp_path, command):
     process = start(*command.format(tmp_path).split())
     process.stdout.close()
     assert (process.stderr.read(), process.wait()) == ("", 141)
+
+
+def test_the_flags_that_it_prints_give_its_first_layout(capsys):
+    given = ["--model-size", "7b", "--devices", "4", "--gpu-memory", "40"]
+    main(given)
+    printed = capsys.readouterr().out
+    first, flags = re.search(r"work:\n  (.*?)  +\d.*For the first: (.*)", printed, re.DOTALL).groups()
+    main(given + flags.split())
+    again = capsys.readouterr().out
+    assert "does not fit" in printed and "This layout fits" in again and f"bf16, {first}\n" in again

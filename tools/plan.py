@@ -15,6 +15,7 @@ from errors import Parser, UserError
 from parallel.schedule import simulate
 from run.build import count_parameters, training_flops, whole_shapes
 from run.costs import Costs
+from run.nemo import flag
 from run.parse import convert, load, read_flags
 from run.resolve import resolve
 from run.settings import Settings
@@ -50,10 +51,12 @@ def main(argv: list[str]) -> None:
     verdict = "fits" if peak(costs) <= HEADROOM * card else "does not fit"
     print(f"\nThis layout {verdict} cards of {card / GIB:g} GiB, with {1 - HEADROOM:.0%} to spare.", end=" ")
     fitting = alternatives(replace(given, global_batch_size=s.batch, grad_acc_batches=None), card)
-    print("Layouts that do, the least wasteful first:" if fitting else "Nor does any usual one: use more GPUs.")
+    print("These do, by least idle and repeated work:" if fitting else "Nor does any usual one: use more GPUs.")
     for other in fitting[:8]:
         sent = max(sum(other.traffic(stage).values()) for stage in range(other.pp))
         print(f"  {describe(other):84}{peak(other) / GIB:6.1f} GiB{bubble(other):5.0%} idle{sent / GIB:8.1f} GiB sent")
+    if fitting:
+        print("For the first:", " ".join(flags_of(fitting[0].s)))
 
 
 def costs_of(given: Settings) -> Costs:
@@ -70,6 +73,15 @@ def describe(costs: Costs) -> str:
     if s.recompute_every:
         parts.append(f"recompute every {s.recompute_every}{' nested' if s.nested_recompute else ''}")
     return ", ".join(parts)
+
+
+def flags_of(s: Settings) -> list[str]:
+    sizes = ("tensor_parallel_size", "context_parallel_size", "pipeline_model_parallel_size")
+    flags = [f"{flag(name)} {getattr(s, name)}" for name in (*sizes, "global_batch_size", "sharding")]
+    if not s.recompute_every:
+        return [*flags, "--no-activation-checkpointing"]
+    nested = "--nested-recompute" if s.nested_recompute else "--no-nested-recompute"
+    return [*flags, f"--activation-checkpoint-recompute-num-layers {s.recompute_every}", nested]
 
 
 def peak(costs: Costs) -> float:
