@@ -31,7 +31,7 @@ def main(argv: list[str]) -> None:
     options = parser.parse_intermixed_args(argv)
     output = Path(options.output).expanduser()
     require(output.suffix.lower() in (".png", ".svg", ".pdf"), f"--output {output} must end in .png, .svg or .pdf")
-    require(find_spec("matplotlib"), "plot needs matplotlib; install Plait's plot extra")
+    require(find_spec("matplotlib"), "plot needs matplotlib; run `pip install matplotlib`")
 
     runs = {}
     for name in options.runs:
