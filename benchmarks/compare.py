@@ -33,7 +33,7 @@ SMALL = """--model-size test --hidden-size 256 --ffn-hidden-size 688 --num-atten
 LONG = "evo2-1b --seq 65536 --recompute --every 1 --mbs 1 --gbs 1"
 WORKLOADS = {
     "evo2-1b": Workload("--model-size 1b --micro-batch-size 4", "evo2-1b"),
-    "evo2-test": Workload("--model-size test", "evo2-test"),
+    "evo2-test": Workload("--model-size test --micro-batch-size 8", "evo2-test"),
     "evo2-1b-65k": Workload("--model-size 1b-65k", LONG, precisions=("bf16",)),
     "evo2-small": Workload(SMALL, "evo2-small", precisions=("bf16",)),
     "gpt-124m": Workload("--model-size gpt-124m", "gpt-124m"),

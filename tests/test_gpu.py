@@ -131,11 +131,22 @@ def test_dropout_masks_survive_recompute(data):
     )
 
 
-def test_a_replayed_graph_computes_what_the_calls_do(data, monkeypatch):
+def test_a_replayed_graph_computes_what_the_calls_do(data, tmp_path, monkeypatch):
     settings = MODELS["gpt"] | data | {"reset_position_ids": True, "val_check_interval": 2, "every": 2}
     replays, real = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(real(graph)))
-    got = run(settings)
+    got = run(settings | {"experiment_dir": tmp_path, "save_interval": 1})  # the saver's thread uses the GPU too
     monkeypatch.setattr("run.replay.SMALL", 0)
     assert_follows(got, run(settings), 1e-3, 1e-2)
     assert len(replays) == 6 * 2 - 1
+
+
+@needs_engine
+def test_fp8_kernels_repeat_under_recompute_and_serve_adapters(data):
+    settings = MODELS["gpt"] | data | FP8 | {"deterministic": True}
+    got, want = observe(settings | {"every": 2}), observe(settings)
+    assert got["metrics"] == want["metrics"] and torch.equal(got["fp8"].history, want["fp8"].history)
+    adapted = MODELS["llama"] | data | {"lora_dim": 8, "lora_targets": ["*.fc1"], "lr": 1e-2}
+    for ours, bf16 in zip(run(adapted | FP8)["metrics"], run(adapted)["metrics"]):
+        assert_close(ours["loss"], bf16["loss"], 3e-2)
+        assert_close(ours["grad_norm"], bf16["grad_norm"], 0.3)
