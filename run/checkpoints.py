@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from ckpt import directory
 from ckpt.foreign import adapters
-from ckpt.foreign.contents import Source
-from ckpt.foreign.source import open_source
+from ckpt.foreign.formats import open_source
+from ckpt.foreign.source import Source
 from ckpt.saver import Saver
 from data.corpus import Corpus
 from data.tokenizer import Tokenizer
@@ -17,7 +18,7 @@ from parallel.grid import Grid
 from run.origin import Origin, choose_origin
 from run.parse import source_of_weights
 from run.settings import Settings
-from run.state import State, describe
+from run.state import State
 
 SLOW_DISK = 100e6  # bytes per second and rank: the guess until a save has been timed
 
@@ -81,7 +82,8 @@ class Checkpoints:
             if origin.source.own:
                 with suppress(OSError):  # its own run must not prune it now
                     (origin.source.path / directory.KEEP).touch()
-        self.saver = Saver(self.folder, state.to_save(s.ckpt_save_optimizer, unsaved), self.grid.host, s.save_top_k)
+        slices = state.slices(s.ckpt_save_optimizer, once=True, without=unsaved)
+        self.saver = Saver(self.folder, slices, self.grid.host, s.save_top_k)
         return origin.notes
 
     def wait_for_copy(self) -> None:
@@ -90,8 +92,8 @@ class Checkpoints:
 
     def save(self) -> None:
         if self.saver:
-            about = describe(self.s, self.tokenizer, self.progress, self.state)
-            self.saver.save(self.progress.step, about | self.pointer)
+            about = {"settings": asdict(self.s), "progress": asdict(self.progress), "counters": self.state.counters()}
+            self.saver.save(self.progress.step, about | {"tokenizer": self.tokenizer} | self.pointer)
             self.progress.val_loss = None  # it ranks one checkpoint only
             if not self.s.ckpt_async_save:
                 self.saver.wait()

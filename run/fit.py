@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from ckpt.foreign.arc import unscaled_frequencies
-from ckpt.foreign.contents import Source
+from ckpt.foreign.source import Source
 from errors import UserError
 from run.build import whole_shapes
 from run.settings import Settings

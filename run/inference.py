@@ -5,21 +5,18 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
-from ckpt.foreign.source import open_source
 from data.tokenizer import Tokenizer
-from errors import require
+from errors import UserError, require
 from model.decoder import Decoder
 from parallel.grid import Grid
-from precision.adamw import AdamW
-from run.build import hold, make_model, make_scaler
+from run.build import hold, make_model
 from run.fit import check_fit
 from run.launch import Place, join
-from run.parse import load, read_flags
+from run.parse import configure, read_flags
 from run.resolve import choose_tokenizer, resolve
 from run.settings import Settings
-from run.state import State
+from run.state import load_weights
 
 # These beat a --config that was written for training.
 NOT_TRAINING = {
@@ -42,15 +39,17 @@ class Loaded:
 def open_model(checkpoint: str, flags: list[str]) -> Iterator[Loaded]:
     """Under a launcher, all ranks form one TP group."""
     place = Place.of(os.environ)
-    s = load(read_flags(flags) | NOT_TRAINING | {"ckpt_dir": checkpoint, "tensor_parallel_size": place.world_size})
-    tokenizer = choose_tokenizer(s)
+    given = read_flags(flags) | NOT_TRAINING | {"ckpt_dir": checkpoint, "tensor_parallel_size": place.world_size}
+    s, source = configure(given)
+    if source is None:
+        raise UserError(f"the checkpoint is {checkpoint!r}; give its path")
+    tokenizer = choose_tokenizer(s, source)
     s = resolve(s, place.world_size, place.ranks_per_node, tokenizer.vocab_size)
     require(s.dist_ckpt_load_strictness != "log_all", "using a model needs every tensor; log_all is for training")
-    source = open_source(Path(checkpoint))
-    names, notes = check_fit(source, s, tokenizer.to_json())
+    _, notes = check_fit(source, s, tokenizer.to_json())
     for note in notes if place.rank == 0 else ():
         print(f"note: {note}", file=sys.stderr)
     with join(s, place) as grid:
         model = make_model(s, grid)
-        State(hold(model, s, grid), AdamW([], s), make_scaler(s), None).start_from(source, names, moments=False)
+        load_weights(hold(model, s, grid), source)
         yield Loaded(model, tokenizer, s, grid)

@@ -48,18 +48,15 @@ class Place:
             world_size, rank = int(env["WORLD_SIZE"]), int(env["RANK"])
             told = env.get("LOCAL_WORLD_SIZE") or env.get("SLURM_STEP_TASKS_PER_NODE")
             per_node = _first_number(told) if told else min(world_size, torch.cuda.device_count() or world_size)
-            return Place(
-                world_size, per_node, rank, int(env.get("LOCAL_RANK", rank)), env.get("PLAIT_RENDEZVOUS", "env://")
-            )
+            local_rank = int(env.get("LOCAL_RANK", rank))
+            return Place(world_size, per_node, rank, local_rank, env.get("PLAIT_RENDEZVOUS", "env://"))
         if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:  # srun; a batch script alone does not have this variable
-            first_node = re.sub(r"\[(\d+)[^]]*]", r"\1", env["SLURM_STEP_NODELIST"]).split(",")[
-                0
-            ]  # gpu[07-09] -> gpu07
+            nodes = re.sub(r"\[(\d+)[^]]*]", r"\1", env["SLURM_STEP_NODELIST"]).split(",")  # gpu[07-09] -> gpu07
             port = 15000 + (16 * int(env["SLURM_JOB_ID"]) + int(env["SLURM_STEP_ID"])) % 15000
-            address = f"tcp://{env.get('MASTER_ADDR', first_node)}:{env.get('MASTER_PORT', port)}"
+            address = f"tcp://{env.get('MASTER_ADDR', nodes[0])}:{env.get('MASTER_PORT', port)}"
             per_node = _first_number(env["SLURM_STEP_TASKS_PER_NODE"])
-            ranks = (int(env[name]) for name in ("SLURM_PROCID", "SLURM_LOCALID"))
-            return Place(int(env["SLURM_STEP_NUM_TASKS"]), per_node, next(ranks), next(ranks), address)
+            rank, local_rank = int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"])
+            return Place(int(env["SLURM_STEP_NUM_TASKS"]), per_node, rank, local_rank, address)
         return Place()
 
 

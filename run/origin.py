@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from ckpt.foreign.contents import JOB_SETTINGS, Source
+from ckpt.foreign.source import JOB_SETTINGS, Source
 from ckpt.read import Checkpoint
 from data.sources import parse_split
 from errors import UserError, require
@@ -43,9 +43,9 @@ class Origin:
             )
         self.progress.data_fingerprint = data_fingerprint
         if self.source:
-            state.start_from(self.source, self.names, moments=bool(self.source.adam.mean))
+            state.start_from(self.source, self.names)
         if self.checkpoint:
-            state.resume(self.checkpoint)
+            state.resume(self.checkpoint, without=self.names)
 
 
 def choose_origin(s: Settings, tokenizer: str, source: Source | None, has_saved: bool) -> Origin:

@@ -16,8 +16,8 @@ from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin
 
 from ckpt import directory
-from ckpt.foreign.contents import Source
-from ckpt.foreign.source import open_source
+from ckpt.foreign.formats import open_source
+from ckpt.foreign.source import Source
 from data.yaml_file import read_yaml
 from errors import Parser, UserError, require
 from run import nemo
@@ -61,12 +61,17 @@ def configure(given: Mapping[str, Any]) -> tuple[Settings, Source | None]:
 
 
 def source_of_weights(s: Settings) -> Source | None:
+    path = path_of_weights(s)
+    return open_source(path) if path else None
+
+
+def path_of_weights(s: Settings) -> Path | None:
     """Where a run that starts from a checkpoint gets its model. Once it has saved, it no longer needs that one."""
     require(not (s.ckpt_dir and s.resume_from_path), "--ckpt-dir and --resume-from-path conflict; give only one")
     if not (path := s.ckpt_dir or s.resume_from_path):
         return None
     own = directory.published(s.folder / "checkpoints") if s.experiment_dir else []
-    return open_source(own[-1] if own else Path(path))
+    return own[-1] if own else Path(path)
 
 
 def _require_known(source: Source, s: Settings, known: set[str]) -> None:

@@ -8,15 +8,18 @@ from importlib.util import find_spec
 
 import torch
 
+from ckpt.foreign.source import Source
+from ckpt.index import reading
 from data.tokenizer import Tokenizer, load_tokenizer, tokenizer_from_json
-from errors import require
+from errors import UserError, require
 from model.decoder import Decoder
 from model.lora import matches
+from model.settings import ModelSettings
 from parallel.grid import Grid
 from precision import engine
 from run.layout import require_divisor, resolve_layout
 from run.nccl import nccl_options
-from run.parse import flag, source_of_weights
+from run.parse import flag, path_of_weights, source_of_weights
 from run.settings import MonitorSettings, Settings
 
 MAY_BE_ZERO = {
@@ -25,13 +28,18 @@ MAY_BE_ZERO = {
     *("debug_ddp_parity_freq", "gc_interval", "nsys_start_step"),
 }
 BELOW_ONE = {"hidden_dropout", "attention_dropout", "adam_beta1", "adam_beta2"}
+LARGEST = {"seed": 2**32 - 1, "num_layers": 2**12, "vocab_size": 2**31, "max_position_embeddings": 2**31}
+LARGEST |= dict.fromkeys(("hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups"), 2**20)
+LARGEST |= dict.fromkeys(("num_groups_hyena", "num_groups_hyena_medium", "num_groups_hyena_short"), 2**20)
 
 
-def choose_tokenizer(s: Settings) -> Tokenizer:
-    """The one that the settings name; if they name none, the one that loaded weights were trained with."""
+def choose_tokenizer(s: Settings, source: Source | None = None) -> Tokenizer:
+    """The one that the settings name, or else that of the loaded weights. `source` saves opening them again."""
     s.check_data()
-    source = source_of_weights(s) if s.uses_bytes else None
-    return tokenizer_from_json(source.tokenizer) if source and source.tokenizer else load_tokenizer(s)
+    if s.uses_bytes and (source := source or source_of_weights(s)) and source.tokenizer:
+        with reading(f"the tokenizer of {source.path}"):
+            return tokenizer_from_json(source.tokenizer)
+    return load_tokenizer(s)
 
 
 def resolve(
@@ -39,14 +47,16 @@ def resolve(
 ) -> Settings:
     """With `planning`, the settings are for GPUs that need not be here."""
     s = replace(given, vocab_size=vocab_size if given.vocab_size is None else given.vocab_size)
-    for name, value in asdict(s).items():
-        if type(value) in (int, float):
-            require(value > 0 or name in MAY_BE_ZERO, f"{flag(name)} is 0, but must be more")
-            require(value < 1 or name not in BELOW_ONE, f"{flag(name)} is {value}, but must be less than 1")
-    require(s.seed < 2**32, f"--seed {s.seed} is too large; the limit is {2**32 - 1}")
+    try:
+        _numbers(s, ModelSettings)
+        _model(s)
+    except UserError as error:
+        if path := path_of_weights(given):
+            raise UserError(f"{error}. Model settings that are not given come from {path}") from None
+        raise
+    _numbers(s, Settings)
     s.experiment_dir = s.experiment_dir or _default_folder(given)
     _device(s, has_gpu=planning or torch.cuda.is_available())
-    _model(s)
     _optimizer(s)
     resolve_layout(s, world_size, ranks_per_node)
     _precision(s)
@@ -58,6 +68,15 @@ def resolve(
     nccl_options(s.nccl_communicator_config_path)
     s.val_check_interval = s.validation_interval
     return s
+
+
+def _numbers(s: Settings, group: type) -> None:
+    for name in (field.name for field in fields(group)):
+        if type(value := getattr(s, name)) in (int, float):
+            require(value > 0 or name in MAY_BE_ZERO, f"{flag(name)} is 0, but must be more")
+            require(value < 1 or name not in BELOW_ONE, f"{flag(name)} is {value}, but must be less than 1")
+            limit = LARGEST.get(name, math.inf)
+            require(value <= limit, f"{flag(name)} {value} is too large; the limit is {limit}")
 
 
 def _default_folder(given: Settings) -> str:

@@ -5,12 +5,15 @@ There is no generator and no loader to save: dropout and data order are function
 
 import math
 from collections.abc import Container
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
-from ckpt.foreign.source import MEAN, SQUARE, WEIGHTS, Source
-from ckpt.index import Slice
+from torch import Tensor
+
+from ckpt.foreign.source import Source
+from ckpt.index import MEAN, SQUARE, WEIGHTS, Slice
 from ckpt.read import Checkpoint
+from parallel.bucket import Bucket
 from parallel.data import DataParallel
 from precision.adamw import AdamW
 from precision.fp8 import Fp8
@@ -52,43 +55,44 @@ class State:
     scaler: LossScaler
     fp8: Fp8 | None
 
-    def slices(self, moments: bool, once: bool) -> list[Slice]:
-        """This rank's views of the state. With `once`, no other rank has the same."""
+    def slices(self, moments: bool, once: bool, without: Container[str] = ()) -> list[Slice]:
+        """This rank's views of the state, `without` some weights. With `once`, no other rank has the same."""
         slices = []
         for bucket in self.store.buckets:
-            flats = {WEIGHTS: bucket.master}
+            slices += _views(bucket, WEIGHTS, bucket.master, once)
             if moments and bucket.trainable:
-                flats |= {MEAN: self.optimizer.mean[bucket], SQUARE: self.optimizer.square[bucket]}
-            for piece in bucket.pieces(once):
-                for prefix, flat in flats.items():
-                    slices.append(Slice(prefix + piece.name, piece.shard.shape, piece.box, piece.view(flat)))
+                slices += _views(bucket, MEAN, self.optimizer.mean[bucket], once)
+                slices += _views(bucket, SQUARE, self.optimizer.square[bucket], once)
         if self.fp8 and not (once and self.store.grid.world.rank):
             slices += [Slice.whole(FP8 + name, tensor) for name, tensor in self.fp8.state().items()]
-        return slices
-
-    def to_save(self, moments: bool, without: Container[str]) -> list[Slice]:
-        return [x for x in self.slices(moments, once=True) if x.name.removeprefix(WEIGHTS) not in without]
+        return [x for x in slices if x.name.removeprefix(WEIGHTS) not in without]
 
     def counters(self) -> dict[str, Any]:
         return {"adam_updates": self.optimizer.updates, "scaler": self.scaler.state_dict()}
 
-    def resume(self, checkpoint: Checkpoint) -> None:
-        """Everything that it holds. Only FP8's scales may be missing, after a run without FP8."""
-        self._read(checkpoint, checkpoint.shapes, moments=True)
-        self.optimizer.updates = checkpoint.index["counters"]["adam_updates"]
-        if checkpoint.index["settings"]["precision"] == "fp16":
-            self.scaler.load_state_dict(checkpoint.index["counters"]["scaler"])
-
-    def start_from(self, source: Source, names: set[str], moments: bool) -> None:
-        """The named weights, and perhaps their moments. Scales belong to the run that measured them."""
-        self._read(source, {prefix + name for prefix in (WEIGHTS, MEAN, SQUARE) for name in names}, moments)
-        self.optimizer.updates = source.updates
-
-    def _read(self, checkpoint: Checkpoint | Source, names: Container[str], moments: bool) -> None:
-        checkpoint.read(piece for piece in self.slices(moments, once=False) if piece.name in names)
+    def resume(self, checkpoint: Checkpoint, without: Container[str]) -> None:
+        """Only FP8's scales and the loss scale may be missing, after a run in another precision."""
+        slices = self.slices(checkpoint.index["settings"]["ckpt_save_optimizer"], once=False, without=without)
+        checkpoint.read(x for x in slices if x.name in checkpoint.shapes or not x.name.startswith(FP8))
         self.store.use_masters()
+        counters = checkpoint.index["counters"]
+        self.optimizer.updates = counters["adam_updates"]
+        if counters.get("scaler"):
+            self.scaler.load_state_dict(counters["scaler"])
+
+    def start_from(self, source: Source, names: set[str]) -> None:
+        """The named weights, and any moments that were taken. Scales belong to the run that measured them."""
+        offered = source.tensors(names)
+        source.read(x for x in self.slices(moments=True, once=False) if x.name in offered)
+        self.store.use_masters()
+        self.optimizer.updates = source.adam.updates
 
 
-def describe(s: Settings, tokenizer: str, progress: Progress, state: State) -> dict[str, Any]:
-    """The part of a checkpoint's index that is not about tensors."""
-    return {"settings": asdict(s), "progress": asdict(progress), "counters": state.counters(), "tokenizer": tokenizer}
+def load_weights(store: DataParallel, source: Source) -> None:
+    """For a model that will not be trained."""
+    source.read(x for bucket in store.buckets for x in _views(bucket, WEIGHTS, bucket.master, once=False))
+    store.use_masters()
+
+
+def _views(bucket: Bucket, prefix: str, flat: Tensor, once: bool) -> list[Slice]:
+    return [Slice(prefix + piece.name, piece.shard.shape, piece.box, piece.view(flat)) for piece in bucket.pieces(once)]

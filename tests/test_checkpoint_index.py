@@ -13,7 +13,7 @@ from harness import GOLDEN, ROOT, read_metrics
 from test_checkpoint_format import read_as_documented
 from test_convert import convert, go
 
-from ckpt.foreign.source import open_source
+from ckpt.foreign.formats import open_source
 from errors import UserError
 
 FIXTURE = ROOT / "tests" / "fixtures" / "checkpoint-v1"
@@ -64,7 +64,7 @@ def test_mutated_indices(tmp_path):
     rng, loss, accepted = random.Random(0), json.loads((FIXTURE / "continued.json").read_text())[0], 0
 
     def converts():
-        got = read_as_documented(convert(run, run / "converted"))
+        got = read_as_documented(convert(run / STEP, run / "converted"))
         want = {name: x for name, x in read_as_documented(FIXTURE / STEP).items() if name.startswith("weights/")}
         if way[0] == "tensors" and len(way) == 2:  # one whole entry in the place of another is a sound checkpoint
             want[way[1]] = got[way[1]] = torch.zeros(0)
@@ -92,6 +92,7 @@ def test_mutated_indices(tmp_path):
         (["tensors", EMBEDDING, "shape"], [-128, -8], "embedding.weight.shape cannot be -128"),
         (["tensors", EMBEDDING, "dtype"], "BF16", "and rank-00000.safetensors disagree"),
         (["files", "rank-00000.safetensors", "header_size"], 2**40, "header that is longer than the file"),
+        (["settings", "num_layers"], 10**9, "tensors for 1000000000 layers"),
         (["progress", "step"], "2", "progress.step cannot be '2'"),
         (["base"], {"paths": ["."], "tensors": [], "fingerprint": 0}, "adapters point to themselves"),
     ],
@@ -105,6 +106,19 @@ def test_a_wrong_index_is_refused_with_the_cause(tmp_path, way, value, message):
     seal(folder, json.dumps(index))
     with pytest.raises(UserError, match=f"{folder}.*{message}"):
         open_source(folder).weights["embedding.weight"].load()
+
+
+def test_a_missing_tensor_and_impossible_settings_are_traced_to_the_index(tmp_path):
+    run = shutil.copytree(FIXTURE, tmp_path / "run")
+    index = index_of(run / STEP)
+    del index["tensors"]["adam_mean/embedding.weight"]
+    seal(run / STEP, json.dumps(index))
+    with pytest.raises(UserError, match=f"{STEP}/index.json has no adam_mean/embedding.weight"):
+        go(RUN | {"experiment_dir": run})
+    index["settings"]["num_attention_heads"] = 2**40
+    seal(run / STEP, json.dumps(index))
+    with pytest.raises(UserError, match=f"--num-attention-heads {2**40} is too large.* come from {run}"):
+        convert(run, tmp_path / "out")
 
 
 def test_a_deep_or_huge_index_is_refused(tmp_path):

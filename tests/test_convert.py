@@ -26,7 +26,7 @@ import train
 from ckpt.directory import find
 from ckpt.foreign import arc
 from ckpt.foreign.files import Span, Stored
-from ckpt.foreign.source import open_source
+from ckpt.foreign.formats import open_source
 from data.tokenizer import tokenizer_from_json
 from errors import UserError
 from model.sampling import logits_of

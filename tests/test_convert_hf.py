@@ -15,7 +15,7 @@ from harness import GPT, LLAMA, on_ranks, ragged_dna, read_metrics
 from safetensors.torch import load_file, save_file
 from test_convert import GOLDEN, assert_equal, assert_refused, convert, go, gpt_flags, logits, tensors_of
 
-from ckpt.foreign.source import open_source
+from ckpt.foreign.formats import open_source
 from data.tokenizer import tokenizer_from_json
 from errors import UserError
 

@@ -11,7 +11,7 @@ from test_convert import go, tensors_of
 from test_golden import gpt_settings
 
 from ckpt.foreign import nemo
-from ckpt.foreign.source import open_source
+from ckpt.foreign.formats import open_source
 from errors import UserError
 
 FP32 = ["2.5-tp2-dp2", "2.5-llama-dp2", "2.7-tp2-dp2", "2.7-nv"]

@@ -15,8 +15,8 @@ from pathlib import Path
 import torch
 
 from ckpt.foreign import arc, hf
-from ckpt.foreign.contents import Source
 from ckpt.foreign.files import Tensors
+from ckpt.foreign.source import Source
 from ckpt.foreign.table import apply
 from ckpt.index import WEIGHTS, Slice, write_index
 from ckpt.write import RankFile
@@ -45,14 +45,14 @@ def main(argv: list[str]) -> None:
     dest = options.dest.expanduser().absolute()
     require(not os.path.lexists(dest), f"{dest} exists already; choose another DEST")
 
-    given, source = configure(read_flags(rest) | {"ckpt_dir": options.source})
+    given, source = configure(read_flags(rest) | {"ckpt_dir": options.source.expanduser().absolute()})
     assert source
     if given.restore_optimizer_from_ckpt:
         require(options.to == "plait", f"--to {options.to} has no place for an optimizer")
         source.take_adam()
     require(given.dist_ckpt_load_strictness != "log_all", "a conversion needs every tensor; log_all is for training")
-    kept = [*(field.name for field in fields(ModelSettings)), "dist_ckpt_load_strictness"]  # a layout is no matter
-    tokenizer = choose_tokenizer(given)
+    kept = [*(field.name for field in fields(ModelSettings)), "ckpt_dir", "dist_ckpt_load_strictness"]  # no layout
+    tokenizer = choose_tokenizer(given, source)
     s = resolve(Settings(**{x: getattr(given, x) for x in kept}, accelerator="cpu"), 1, 1, tokenizer.vocab_size)
     usable, notes = check_fit(source, s, tokenizer.to_json())
     known = tokenizer.to_json() if source.tokenizer or not given.uses_bytes else None

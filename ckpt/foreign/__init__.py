@@ -1,1 +1,1 @@
-"""Other projects' checkpoints, read and written one tensor at a time. Start at source.py; see docs/convert.md."""
+"""Other projects' checkpoints, read and written one tensor at a time. Start at formats.py; see docs/convert.md."""

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ckpt.foreign.contents import Source
 from ckpt.foreign.files import Tensors
+from ckpt.foreign.source import Source
 from ckpt.foreign.table import apply
 from errors import UserError, require
 from model.lora import FineTuneSettings

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckpt.foreign.contents import Source, require_values
 from ckpt.foreign.files import Stored, Tensors, write_safetensors
 from ckpt.foreign.pickles import write_torch
+from ckpt.foreign.source import Source, require_values
 from ckpt.foreign.table import HALVES, MIDDLE_AXIS, Rule, layer, tied, translate, without
 from errors import require
 from model.hyena import MEDIUM_TAPS

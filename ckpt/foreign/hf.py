@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckpt.foreign.contents import Source, require_values
 from ckpt.foreign.files import Files, Tensors, read_safetensors, write_safetensors
 from ckpt.foreign.pickles import read_state_dict
+from ckpt.foreign.source import Source, require_values
 from ckpt.foreign.table import HALVES, Rule, layer, tied, translate, without
 from data.tokenizer import BpeTokenizer, gpt2_definition
 from errors import UserError, require

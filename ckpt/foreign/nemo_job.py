@@ -8,8 +8,8 @@ context/io.json       the arguments of the trainer and of the data module
 import math
 from typing import Any
 
-from ckpt.foreign.contents import Job, require_values
 from ckpt.foreign.files import Span
+from ckpt.foreign.source import Job, require_values
 from ckpt.foreign.torch_dist import TorchDist
 from errors import require
 from precision.adamw import learning_rate

@@ -1,104 +1,91 @@
-"""One way to open a checkpoint of any format, ours included. Opening reads only the descriptions."""
+"""A checkpoint of any format, once it is open: under our names, with every tensor still on disk."""
 
-import json
-from dataclasses import fields
-from functools import partial
+import reprlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from ckpt import directory
-from ckpt.foreign import adapters, arc, hf, nemo
-from ckpt.foreign.contents import JOB_SETTINGS, Adam, Job, Source
-from ckpt.foreign.files import Span, Stored, Tensors, list_archive, list_folder, read_safetensors
-from ckpt.foreign.pickles import read_state_dict
-from ckpt.index import DTYPES, INDEX, MEAN, RUN, SQUARE, WEIGHTS, advice, reading
+from ckpt.foreign.files import Tensors
+from ckpt.index import MEAN, SQUARE, WEIGHTS, Slice, reading
 from ckpt.read import Checkpoint
 from errors import UserError, require
-from model.lora import FineTuneSettings
-from model.settings import ModelSettings
+from precision.settings import OptimizerSettings
 
-FORMATS = "a Plait, Hugging Face or torch_dist folder, a .nemo, or a .pt or .safetensors of Vortex, Savanna or NeMo"
-SINCE_ADDED = {"fp8_hyena_projection": False}  # model settings that an early checkpoint lacks, and what it means
-
-
-def open_source(path: Path, above: tuple[Path, ...] = ()) -> Source:
-    """A run of ours stands for its newest checkpoint. `above` are the LoRA checkpoints that have led here."""
-    path = path.expanduser()
-    require(path.exists(), f"{path} holds no checkpoint: there is no such file or folder")
-    folder = directory.find(path)
-    with reading(folder / INDEX, advice(folder)) if folder else reading(path):
-        source = _own(folder, above) if folder else _foreign(path)
-        source.path, count = folder or path, len(source.weights)
-        layers = float(source.settings.get("num_layers") or 0)
-        require(layers < count, f"{source.path} has {count} tensors for {layers:.0f} layers")
-    return source
+JOB_SETTINGS = (
+    *vars(OptimizerSettings()),
+    *("max_steps", "global_batch_size", "val_check_interval", "limit_val_batches", "fp8", "seed", "split", "dna_loss"),
+    *("renormalize_loss", "eod_mask_loss", "eod_pad_in_loss_mask", "reset_position_ids", "reset_attention_mask"),
+)
 
 
-def _own(folder: Path, above: tuple[Path, ...]) -> Source:
-    """A LoRA checkpoint reads as the merged model."""
-    checkpoint = Checkpoint(folder, RUN)
-    index, stored = checkpoint.index, checkpoint.index["settings"]
+@dataclass
+class Job:
+    """Where a run stood."""
 
-    def part(prefix: str) -> Tensors:
-        return {
-            name.removeprefix(prefix): Stored(tuple(x["shape"]), DTYPES[x["dtype"]], partial(checkpoint.tensor, name))
-            for name, x in checkpoint.tensors.items()
-            if name.startswith(prefix)
-        }
-
-    model = {x.name: (SINCE_ADDED | stored)[x.name] for x in fields(ModelSettings)}
-    source = Source(part(WEIGHTS), model, index.get("tokenizer"), own=checkpoint)
-    if source.tokenizer is not None:
-        require(json.loads(source.tokenizer)["kind"] in ("bytes", "bpe"), f"{folder} has an unknown kind of tokenizer")
-    try:
-        if pointer := index.get("base"):
-            require(folder.resolve() not in above, "its adapters point to themselves")
-            source.base = open_source(adapters.locate(folder, pointer), (*above, folder.resolve()))
-            source.weights = adapters.borrowed(source.base, pointer) | source.weights
-        lora = FineTuneSettings(lora_dim=stored.get("lora_dim"), lora_alpha=stored.get("lora_alpha"))
-        source.weights = adapters.merge(source.weights, lora)
-    except UserError as error:
-        raise UserError(f"cannot use {folder}: {error}") from None
-    if part(MEAN):
-        job = Job({name: stored[name] for name in JOB_SETTINGS if name in stored}, index["progress"]["step"])
-        adam = Adam({}, part(MEAN), part(SQUARE), index["counters"]["adam_updates"])
-        source.read_job, source.read_adam = lambda: job, lambda: adam
-    return source
+    settings: dict[str, Any]  # those of JOB_SETTINGS that the checkpoint states
+    step: int
+    samples: int | None = None  # of the training order, used so far
+    requested: int | None = None  # the number of samples that this order was drawn for
 
 
-def _foreign(path: Path) -> Source:
-    if path.is_dir():
-        unfinished = Path(f"{path.resolve()}-unfinished")
-        require(not unfinished.exists(), f"NeMo never finished writing {path}, as {unfinished} says; take an older one")
-        files = list_folder(path)
-        if "config.json" in files:
-            return hf.read(files)
-        nemos = any(name.endswith((".metadata", "metadata.json", ".distcp", "model_config.yaml")) for name in files)
-        require(nemos, f"{path} holds no checkpoint: {path / INDEX} is missing; expected {FORMATS}")
-        return nemo.read(files, path)
+@dataclass
+class Adam:
+    masters: Tensors  # the weights before they were rounded, where they were
+    mean: Tensors
+    square: Tensors
+    updates: int
 
-    file = Span.of(path)
-    start = file.part(0, min(file.size, 262)).read()
-    if start.startswith(b"PK"):
-        tensors, records = read_state_dict(file)
-        stated = records[arc.SETTINGS].read().decode() if arc.SETTINGS in records else None
-    elif start[8:9] == b"{":
-        tensors, metadata = read_safetensors(file)
-        stated = metadata.get(arc.SETTINGS)
-    else:
-        require(
-            start.startswith(b"\x1f\x8b") or start[257:] == b"ustar",
-            f"{path} starts with {start[:16]!r}, and so is not {FORMATS}",
-        )
-        return nemo.read(list_archive(path), path)
 
-    tensors = {name.removeprefix("module."): x for name, x in tensors.items()}
-    if any(name.startswith("blocks.") for name in tensors):
-        return arc.read_vortex(tensors, stated)
-    if any(name.startswith("sequential.") for name in tensors):
-        return arc.read_savanna(tensors)
-    require(
-        any("decoder.layers." in name for name in tensors),
-        f"{path} has tensors such as {next(iter(tensors), None)}; expected Vortex's blocks.*, Savanna's sequential.* "
-        "or NeMo's decoder.layers.*. For Hugging Face or Plait, give the folder",
-    )
-    return nemo.read_tensors(tensors, {})
+@dataclass
+class Source:
+    weights: Tensors  # a tensor that we do not know keeps its name, and so fits no model
+    settings: dict[str, Any]  # the model's, as far as it states them
+    tokenizer: str | None = None  # as `Tokenizer.to_json` gives it
+    frequencies: Tensors = field(default_factory=dict)  # rotary ones, to check the settings by
+    read_adam: Callable[[], Adam] | None = None  # these two refuse, if they must, only when they are called
+    read_job: Callable[[], Job] | None = None
+    path: Path = field(default_factory=Path)
+    own: Checkpoint | None = None  # if it is one of ours
+    base: "Source | None" = None  # if it is a LoRA checkpoint: the weights that it leaves out
+    adam: Adam = field(default_factory=lambda: Adam({}, {}, {}, 0))  # empty until `take_adam`
+
+    def take_adam(self) -> None:
+        if self.read_adam is None:
+            raise UserError(f"{self.path} holds weights only, and no optimizer; give it as a plain --ckpt-dir")
+        with reading(self.path):
+            self.adam = self.read_adam()
+
+    def job(self) -> Job:
+        if self.read_job is None:
+            raise UserError(f"{self.path} holds weights only, and so cannot resume; start from it with --ckpt-dir")
+        with reading(f"the state of the run in {self.path}"):
+            return self.read_job()
+
+    def tensors(self, names: Iterable[str]) -> Tensors:
+        """The named weights and any moments of theirs, as a checkpoint of ours would call them."""
+        parts = {WEIGHTS: self.weights | self.adam.masters, MEAN: self.adam.mean, SQUARE: self.adam.square}
+        return {prefix + name: part[name] for name in names for prefix, part in parts.items() if name in part}
+
+    def read(self, wanted: Iterable[Slice]) -> None:
+        """Fill each slice's values. A foreign or merged tensor is loaded whole, one at a time."""
+        if self.own and not any(".lora_" in name for name in self.own.shapes):
+            self.own.read(wanted)
+            return
+        tensors, by_name = self.tensors(self.weights), defaultdict(list)
+        for target in wanted:
+            by_name[target.name].append(target)
+        for name, targets in by_name.items():
+            with reading(f"{name} of {self.path}"):
+                whole = tensors[name].load()
+                for target in targets:
+                    target.values.copy_(whole[target.box])
+
+
+def require_values(where: str, config: Mapping[str, Any], allowed: Mapping[str, tuple[Any, ...]], way_out: str) -> None:
+    """Refuse by name what we cannot honour. A key that is absent has its harmless default."""
+    for name, values in allowed.items():
+        value = config.get(name, values[0])
+        choices = " or ".join(map(str, values))
+        require(value in values, f"{where} has {name} = {reprlib.repr(value)}, where only {choices} will do; {way_out}")

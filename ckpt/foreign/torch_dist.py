@@ -22,9 +22,9 @@ import torch
 from torch import Tensor
 
 from ckpt.boxes import box_at, overlap, shape_of, tiles, volume, whole_box, within
-from ckpt.foreign.contents import Adam
 from ckpt.foreign.files import Files, Span, Stored, Tensors
 from ckpt.foreign.pickles import read_torch, unpickle
+from ckpt.foreign.source import Adam
 from ckpt.index import reading
 from errors import UserError, require
 from parallel.shard import Box
