@@ -21,6 +21,7 @@ from test_resume import assert_identical, go
 
 import run.scoring
 import tools.__main__
+import tools.convert
 from ckpt.directory import find
 from errors import UserError
 from model.cache import Cache
@@ -238,14 +239,21 @@ def test_a_longer_context_must_state_its_interpolation(folder):
 
 
 def test_the_commands_in_the_docs(folder, monkeypatch):
+    """The tiny model stands in for Arc's. Its file states its shape, which beats the preset's."""
     monkeypatch.chdir(folder)
+    shutil.copytree("BASE", "runs/mine")
+    tools.convert.main(["BASE", "evo2_1b_base.pt", "--to", "vortex"])
     commands = re.search(r"```sh\n(.*?)```", (ROOT / "docs" / "fine-tuning.md").read_text(), re.DOTALL)[1]
-    for command in commands.replace("configs/", f"{ROOT}/configs/").splitlines():
-        shorter = ["--max-steps", "30", "--val-check-interval", "10"] * command.startswith("plait train")
-        monkeypatch.setattr("sys.argv", [*shlex.split(command), *shorter])
+    lora, every_weight, *uses = (shlex.split(command, comments=True) for command in commands.splitlines())
+    for command in (every_weight, lora):
+        shutil.rmtree("tuned", ignore_errors=True)
+        monkeypatch.setattr("sys.argv", [*command, "--max-steps", "9", "--val-check-interval", "3", "--workers", "0"])
         tools.__main__.main()
-    losses = [record["val_loss"] for record in read_metrics("tuned") if "val_loss" in record]
-    assert losses[0] > losses[1] > losses[2]
+        losses = [record["val_loss"] for record in read_metrics("tuned") if "val_loss" in record]
+        assert losses[0] > losses[1] > losses[2]
+    for command in uses:
+        monkeypatch.setattr("sys.argv", command)
+        tools.__main__.main()
     exported = scored(folder, folder / "genes.fa", checkpoint="tuned.pt")
     for row, want in zip(exported, scored(folder, folder / "genes.fa", checkpoint="tuned"), strict=True):
         assert float(row["log_likelihood"]) == pytest.approx(float(want["log_likelihood"]), rel=1e-5)
