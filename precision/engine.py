@@ -45,7 +45,7 @@ def library() -> SimpleNamespace:
         from transformer_engine.pytorch.tensor.float8_tensor import Float8Quantizer, Float8TensorStorage
     except (ImportError, OSError, RuntimeError) as error:
         raise UserError(
-            f"--fp8 needs Transformer Engine ({error}); run `pip install 'transformer-engine[pytorch]'`, or leave it out"
+            f"--fp8 needs Transformer Engine ({error}); install transformer-engine[pytorch], or leave it out"
         ) from None
     formats = {torch.float8_e4m3fn: tex.DType.kFloat8E4M3, torch.float8_e5m2: tex.DType.kFloat8E5M2}
     return SimpleNamespace(gemm=general_gemm, Quantizer=Float8Quantizer, Storage=Float8TensorStorage, formats=formats)
