@@ -5,9 +5,9 @@ form is checked too, since other programs may write one.
 """
 
 import json
+import math
 import os
 import reprlib
-import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -111,7 +111,7 @@ def _is(value: Any, form: Any) -> bool:
     if form is int:
         return type(value) is int and 0 <= value < 2**53
     if form is float:
-        return type(value) in (int, float) and abs(value) <= sys.float_info.max
+        return math.isfinite(value) if type(value) is float else type(value) is int and abs(value) < 2**53
     return value in form if isinstance(form, tuple) else type(value) is form
 
 

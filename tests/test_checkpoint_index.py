@@ -93,6 +93,7 @@ def test_mutated_indices(tmp_path):
         (["tensors", EMBEDDING, "dtype"], "BF16", "and rank-00000.safetensors disagree"),
         (["files", "rank-00000.safetensors", "header_size"], 2**40, "header that is longer than the file"),
         (["settings", "num_layers"], 10**9, "tensors for 1000000000 layers"),
+        (["counters", "scaler"], {"scale": 2**64}, "scaler.scale cannot be 18446744073709551616"),
         (["progress", "step"], "2", "progress.step cannot be '2'"),
         (["base"], {"paths": ["."], "tensors": [], "fingerprint": 0}, "adapters point to themselves"),
     ],
