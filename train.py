@@ -31,7 +31,7 @@ from run.launch import exit_with, find_place, join, start_ranks
 from run.log import Log
 from run.monitors import Monitors
 from run.oom import explain_out_of_memory
-from run.parse import load, read_flags
+from run.parse import configure, read_flags
 from run.resolve import choose_tokenizer, resolve
 from run.sample import show_sample
 from run.settings import Settings
@@ -127,15 +127,15 @@ def reciprocal(count: Tensor) -> Tensor:
 def main(settings: Settings | Mapping[str, Any]) -> None:
     """Run to the end; for instance, `main({"config": "configs/gpt-124m.yaml", "lr": 3e-4})`."""
     started = time.monotonic()
-    s = load(vars(settings) if isinstance(settings, Settings) else settings)
-    tokenizer, place = choose_tokenizer(s), find_place(s)
+    s, source = configure(vars(settings) if isinstance(settings, Settings) else settings)
+    tokenizer, place = choose_tokenizer(s, source), find_place(s)
     s = resolve(s, place.world_size, place.ranks_per_node, tokenizer.vocab_size)
     if place.world_size > 1 and place.rendezvous is None:
         start_ranks(s, place.world_size)
         return
     with join(s, place) as grid, explain_out_of_memory(s, grid):
         stop = Stop(s, grid, started)
-        with stop.listening(), open_checkpoints(s, grid, tokenizer) as checkpoints:
+        with stop.listening(), open_checkpoints(s, grid, tokenizer, source) as checkpoints:
             train(s, grid, tokenizer, checkpoints, stop)
 
 

@@ -16,7 +16,6 @@ from data.tokenizer import Tokenizer
 from errors import require
 from parallel.grid import Grid
 from run.origin import Origin, choose_origin
-from run.parse import source_of_weights
 from run.settings import Settings
 from run.state import State
 
@@ -24,12 +23,10 @@ SLOW_DISK = 100e6  # bytes per second and rank: the guess until a save has been 
 
 
 @contextmanager
-def open_checkpoints(
-    s: Settings, grid: Grid, tokenizer: Tokenizer, source: Source | None = None
-) -> Iterator["Checkpoints"]:
-    """`source` is the one of `configure`, if the caller has kept it. A save in flight is finished on any way out."""
+def open_checkpoints(s: Settings, grid: Grid, tokenizer: Tokenizer, source: Source | None) -> Iterator["Checkpoints"]:
+    """`source` is the one of `configure`. A save in flight is finished on any way out."""
     with _claim(s, grid) as newest:
-        source = open_source(newest) if newest else source or source_of_weights(s)
+        source = open_source(newest) if newest else source
         origin = choose_origin(s, tokenizer.to_json(), source, has_saved=bool(newest))
         with closing(Checkpoints(s, grid, tokenizer.to_json(), origin)) as checkpoints:
             yield checkpoints

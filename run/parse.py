@@ -47,7 +47,9 @@ def configure(given: Mapping[str, Any]) -> tuple[Settings, Source | None]:
     idle = {name: layer.pop(name) for layer in (from_file, flags) for name in nemo.NO_EFFECT if name in layer}
     own = _merge(_typed(from_file, config), _typed(flags))
     s = Settings(**_merge(preset, own))
-    if source := source_of_weights(s):
+    path = path_of_weights(s)
+    source = open_source(path) if path else None
+    if source:
         stated = _typed(source.settings | (source.job().settings if s.resume_from_path else {}), source.path)
         trained = _merge(preset, stated)
         s = Settings(**_merge(trained, own))
@@ -58,11 +60,6 @@ def configure(given: Mapping[str, Any]) -> tuple[Settings, Source | None]:
     if s.wandb_project and not s.model_name:
         s.model_name = str(size or Path(config or "custom").stem).removeprefix("evo2-")
     return s, source
-
-
-def source_of_weights(s: Settings) -> Source | None:
-    path = path_of_weights(s)
-    return open_source(path) if path else None
 
 
 def path_of_weights(s: Settings) -> Path | None:

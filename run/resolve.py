@@ -19,7 +19,7 @@ from parallel.grid import Grid
 from precision import engine
 from run.layout import require_divisor, resolve_layout
 from run.nccl import nccl_options
-from run.parse import flag, path_of_weights, source_of_weights
+from run.parse import flag, path_of_weights
 from run.settings import MonitorSettings, Settings
 
 MAY_BE_ZERO = {
@@ -34,9 +34,9 @@ LARGEST |= dict.fromkeys(("num_groups_hyena", "num_groups_hyena_medium", "num_gr
 
 
 def choose_tokenizer(s: Settings, source: Source | None = None) -> Tokenizer:
-    """The one that the settings name, or else that of the loaded weights. `source` saves opening them again."""
+    """The one that the settings name, or else that of the loaded weights."""
     s.check_data()
-    if s.uses_bytes and (source := source or source_of_weights(s)) and source.tokenizer:
+    if s.uses_bytes and source and source.tokenizer:
         with reading(f"the tokenizer of {source.path}"):
             return tokenizer_from_json(source.tokenizer)
     return load_tokenizer(s)
@@ -161,7 +161,7 @@ def _precision(s: Settings) -> None:
 def _monitors(s: Settings, world_size: int) -> None:
     require(
         not (s.wandb and s.wandb_project) or find_spec("wandb"),
-        f"--wandb-project {s.wandb_project} needs the wandb package; install Plait's wandb extra, or add --no-wandb",
+        f"--wandb-project {s.wandb_project} needs the wandb package; run `pip install wandb`, or add --no-wandb",
     )
     if s.nsys_profiling or s.torch_profiling:
         require(s.nsys_profiling != s.torch_profiling, "--nsys-profiling and --torch-profiling conflict; give only one")
