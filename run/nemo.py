@@ -5,6 +5,7 @@ import os
 from run.settings import Settings
 
 SHORT = {"dataset_config": ["-d"]}
+MEANT = {"--result-dir": "--experiment-dir", "result_dir": "experiment_dir"}  # by someone used to BioNeMo
 # Accepted, with a note that gives this reason.
 NO_EFFECT = {
     "enable_preemption": "a run always saves and stops on SIGTERM",

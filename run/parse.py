@@ -113,6 +113,8 @@ def _preset(value: Any, label: str) -> dict[str, Any]:
 
 def read_mapping(path: str | Path) -> dict[str, Any]:
     values = read_yaml(path)
+    is_blend = isinstance(values, list) and any("dataset_prefix" in entry for entry in values)
+    require(not is_blend, f"{path} lists token files, not settings; give it as -d (--dataset-config)")
     require(isinstance(values, dict), f"{path} is empty, or does not hold lines of the form `name: value`")
     return values
 
@@ -130,7 +132,7 @@ def _typed(values: dict[str, Any], file: object = None) -> dict[str, Any]:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1)
+    close = difflib.get_close_matches(nemo.MEANT.get(word, word), list(known), n=1)
     return f"; did you mean {close[0]}?" if close else "; see --help"
 
 

@@ -45,6 +45,8 @@ def test_files_and_flags_give_the_same(tmp_path, text):
         ("model:\n  hidden_size: 8", "model is not a setting"),
         ("lr: [1, 2]", "lr takes a single value"),
         ("- lr", "name: value"),
+        ("- dataset_prefix: a\n  dataset_split: train\n  dataset_weight: 1", "give it as -d"),
+        ("result_dir: out", "did you mean experiment_dir"),
         ("model_size: 1b.", "model_size 1b. is not a preset"),
         ("lr: 1\nwd:\u00a02\nseed: 3", "not valid YAML.*plain spaces"),
         ("", "is empty"),
@@ -133,6 +135,7 @@ def test_stages_are_balanced_by_flops():
         ("--precision half", 1, "must be one of fp32, bf16"),
         ("--model-size 2b", 1, "2b is not a preset; choose from .*1b"),
         ("--hiden-size 8", 1, "did you mean --hidden-size"),
+        ("--result-dir=out", 1, "did you mean --experiment-dir"),
         ("--config missing.yaml", 1, "cannot read missing.yaml"),
     ],
 )
