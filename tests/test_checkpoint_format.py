@@ -172,6 +172,27 @@ def test_the_best_and_the_newest_are_kept_and_nothing_else_is_touched(tmp_path):
     assert {"notes", "step-00000000", "step-7", "step-00000001.bak"} <= set(names(tmp_path))
 
 
+def test_keeping_one_behind_a_slow_writer_counts_and_removes_only_finished_saves(tmp_path, monkeypatch):
+    state, whole = torch.zeros(1), []
+    slices = [Slice.whole("x", state)]
+    unfinished = save(tmp_path, slices, 9, val_loss=0.0).rename(tmp_path / "step-00000009.ab.partial")
+
+    def write(file, path, real=RankFile.write):
+        time.sleep(0.05)  # the next save is asked for meanwhile
+        whole.append([Checkpoint(folder).tensor("x").item() for folder in directory.published(tmp_path)])
+        return real(file, path)
+
+    monkeypatch.setattr(RankFile, "write", write)
+    saver = Saver(tmp_path, slices, Group(), keep=1)
+    for step, loss in enumerate([3.0, 2.0, None, 9.0], start=1):
+        state += 1
+        saver.save(step, about(loss))
+        saver.wait_for_copy()
+    saver.close()
+    assert whole == [[], [1], [2], [2, 3]]
+    assert names(tmp_path) == ["step-00000002", "step-00000004", unfinished.name]
+
+
 def test_pruning_reads_each_index_once(tmp_path, monkeypatch):
     read = []
     monkeypatch.setattr(directory, "read_index", lambda x, real=directory.read_index: (read.append(x), real(x))[1])

@@ -20,6 +20,7 @@ from safetensors.torch import load_file, save_file
 from test_checkpoint_format import read_as_documented
 from test_golden import gpt_settings, known, ours
 
+import tools.__main__
 import tools.convert
 import tools.score
 import train
@@ -32,6 +33,8 @@ from errors import UserError
 from model.sampling import logits_of
 from parallel.grid import Grid
 from run.build import hold, make_model
+from run.fit import check_fit
+from run.inference import open_model
 from run.parse import load
 
 HYENA, GPT = GOLDEN / "hyena", GOLDEN / "gpt"
@@ -252,6 +255,19 @@ def test_arcs_1b_and_40b_get_their_fp8_projection(layers, width, want):
     assert arc.read_vortex(tensors, None).settings["fp8_hyena_projection"] is want
 
 
+def test_weights_that_need_the_fp8_projection_warn_in_any_other_precision(tmp_path, capsys):
+    warning = "these weights need --fp8-hyena-projection"
+    arcs = convert(VORTEX, tmp_path / "arc.pt", "--to", "vortex", *hyena_flags(), "--fp8-hyena-projection")
+    for flags, warned in [([], False), (["--no-fp8-hyena-projection"], True)]:
+        with open_model(str(arcs), flags):
+            assert (warning in capsys.readouterr().err) == warned
+    settings = {"ckpt_dir": arcs, "mock_data": True, "seq_length": 16, "global_batch_size": 1, "max_steps": 1}
+    observe(settings | {"accelerator": "cpu", "limit_val_batches": 0, "fp8_hyena_projection": False})
+    assert f"but {warning}" in capsys.readouterr().out
+    s = load(settings | {"fp8": True})
+    assert warning in check_fit(open_source(arcs), s, arc.BYTES)[1][0]
+
+
 def test_rotary_settings_are_never_guessed(tmp_path):
     source = shutil.copy(VORTEX, tmp_path / "evo2.safetensors")
     assert_refused(source, "does not state its heads and rotary settings; name its model by --model-size")
@@ -326,6 +342,16 @@ def test_an_unreadable_file_names_what_was_found_and_what_is_expected(tmp_path):
     assert_refused(source, "holds the keys ema; expected tensors by name")
     torch.save({"conv1.weight": torch.ones(2)}, source)
     assert_refused(source, "such as conv1.weight; expected Vortex's blocks")
+
+
+def test_a_failed_conversion_exits_with_status_2_and_one_line(tmp_path, monkeypatch, capsys):
+    (tmp_path / "evo2.pt").write_bytes(VORTEX.read_bytes()[:-9])
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["plait", "convert", "evo2.pt", "model", *hyena_flags()])
+    with pytest.raises(SystemExit) as ended:
+        tools.__main__.main()
+    assert ended.value.code == 2 and os.listdir() == ["evo2.pt"]
+    assert re.fullmatch("error: .*evo2.pt is cut short.*\n", capsys.readouterr().err)
 
 
 def test_nothing_in_a_pickle_runs(tmp_path):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import struct
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -131,6 +132,18 @@ def test_tokens_beyond_4_gib_are_read_back_from_a_blend_of_sparse_files(tmp_path
     place = next(place for place, sequence in enumerate(second.stream) if sequence == 2 and place > 3)
     window, offset = divmod(int(second.ends[place - 1]), 2**16)
     assert second.read(int(np.flatnonzero(second.shuffle == window)[0]))[0][offset] == 12
+
+
+def test_an_order_is_built_over_more_than_2_to_the_32_tokens(tmp_path):
+    lengths, length = [2**31 - 1, 7, 2**30], 2**20
+    tokens = np.broadcast_to(np.uint8(1), sum(lengths))  # they take no memory
+    file = Sequences("long", tokens, np.cumsum([0, *lengths[:-1]]), np.array(lengths, np.int32))  # as in an .idx
+    windows = shuffled_windows(file, length, 10_000, 0, tmp_path)
+    assert windows.ends.tolist() == list(accumulate(lengths[index] for index in windows.stream))
+    assert sorted(windows.shuffle) == list(range((4 * sum(lengths) - 1) // length))
+    for end in windows.ends[:-2].tolist():  # the windows in which one sequence gives way to the next
+        (index,) = np.flatnonzero(windows.shuffle == (end - 1) // length)
+        assert len(windows.read(index)[0]) == length + 1
 
 
 def test_a_window_is_found_past_2_to_the_31_documents_times_epochs(tmp_path):

@@ -218,11 +218,18 @@ def test_the_steady_rate_is_nemos(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize(
     ("gpu", "precision", "peak"),
-    [("NVIDIA H100 80GB HBM3", "bf16", 989e12), ("NVIDIA H100 80GB HBM3", "fp32", None), ("Unheard Of", "bf16", None)],
+    [
+        ("NVIDIA H100 80GB HBM3", {}, 989e12),
+        ("NVIDIA H100 80GB HBM3", {"fp8": True}, 1978e12),
+        ("NVIDIA H100 80GB HBM3", {"precision": "fp32"}, None),
+        ("Unheard Of", {}, None),
+        ("Unheard Of", {"fp8": True}, None),
+    ],
 )
 def test_mfu_uses_the_real_shapes_and_only_a_known_peak(tmp_path, monkeypatch, capsys, gpu, precision, peak):
-    (record,) = log_steps(tmp_path, monkeypatch, [10.0], gpu, ffn_hidden_size=12345, precision=precision)
-    weights = 32 * (4096 * (4096 + 2 * 1024) + 4096**2 + 3 * 4096 * 12345) + 4096 * 128256
+    monkeypatch.setattr("precision.engine.require_support", lambda _: None)
+    (record,) = log_steps(tmp_path, monkeypatch, [10.0], gpu, ffn_hidden_size=12336, **precision)
+    weights = 32 * (4096 * (4096 + 2 * 1024) + 4096**2 + 3 * 4096 * 12336) + 4096 * 128256
     per_gpu = 128 * 8192 * 6 * (weights + 32 * 8192 * 4096) / 10 / 8
     printed = capsys.readouterr().out
     assert record["tflops_per_gpu"] == pytest.approx(per_gpu / 1e12)

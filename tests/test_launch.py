@@ -1,11 +1,14 @@
 """train.py as users start it, and how it ends when something goes wrong."""
 
+import io
 import json
 import multiprocessing
+import os
 import re
 import signal
 import sys
 import time
+from contextlib import redirect_stderr
 from datetime import timedelta
 
 import pytest
@@ -14,12 +17,14 @@ import torch.distributed as dist
 import yaml
 from harness import (
     EVO2,
+    GPT,
     LLAMA,
     ROOT,
     SLURM,
     as_flags,
     finish,
     free_port,
+    on_ranks,
     ragged_dna,
     read_metrics,
     run_script,
@@ -125,6 +130,27 @@ def test_srun_tasks_are_ranks(tmp_path, job):
     codes, errors = finish(srun(2, "train.py", *as_flags(settings | {"experiment_dir": tmp_path, "cp": 2})))
     assert codes == [0, 0], errors
     assert losses(tmp_path) == want
+
+
+def status_and_message(flags):
+    os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")  # a node each, so that each speaks for itself
+    with redirect_stderr(io.StringIO()) as errors, pytest.raises(SystemExit) as ended:
+        train.command_line(flags)
+    return ended.value.code, errors.getvalue()
+
+
+def test_every_rank_leaves_a_bad_layout_at_once_and_by_itself(tmp_path):
+    refusals = {
+        r"ranks \(2\) must be a multiple of .* = 4": {"tp": 2, "pp": 2},
+        r"size 2 does not divide .*heads \(3\)": {"tp": 2, "num_attention_heads": 3},
+        "size 6 must be a multiple of .* 2 x 2 data": {"global_batch_size": 6, "micro": 2},
+        "length 18 must be a multiple of 2 x .* 2": {"cp": 2, "seq_length": 18},
+    }
+    settings = GPT | {"mock_data": True, "experiment_dir": tmp_path / "run"}
+    results = on_ranks(2, status_and_message, [as_flags(settings | x) for x in refusals.values()], timeout=60)
+    for message, ranks in zip(refusals, results):
+        assert all(status == 2 and re.fullmatch(f"error: .*{message}.*\n", text) for status, text in ranks), ranks
+    assert not list(tmp_path.iterdir())
 
 
 SABOTAGE = """

@@ -10,6 +10,7 @@ import torch
 from harness import EVO2, GPT, LLAMA, MODELS, assert_same_run, numbers, observe, on_ranks, ragged_dna, spelled_out
 
 from errors import UserError
+from parallel.data import DataParallel
 from run.parse import load
 from run.resolve import resolve
 
@@ -141,24 +142,39 @@ def test_no_two_matrices_start_alike(data):
     assert len(set(map(tuple, halves))) == len(halves)
 
 
-def local_values(settings):
-    """What this rank itself holds at the end, and for each tensor the box that it starts at."""
-    seen = observe(settings)
+def held_by(store):
+    """Master weights, weights and gradients, by name and box."""
     held = {}
-    for bucket in seen["store"].trainable:
+    for bucket in store.trainable:
         for piece in bucket.pieces():
             key = piece.name, tuple((side.start, side.stop) for side in piece.box)
             held[key] = [piece.view(flat).clone() for flat in (bucket.master, bucket.weight_shard, bucket.grad_shard)]
-    return numbers(seen) | {"held": held}
+    return held
+
+
+def local_values(settings):
+    """What this rank itself holds before each step, and at the end."""
+    before = []
+
+    def zero_grads(store, real=DataParallel.zero_grads):
+        real(store)
+        before.append(held_by(store))
+
+    with mock.patch.object(DataParallel, "zero_grads", zero_grads):
+        seen = observe(settings)
+    return numbers(seen) | {"held": [*before, held_by(seen["store"])]}
 
 
 @pytest.fixture(scope="module")
-def bf16_runs(data):
+def bf16_runs(data, tmp_path_factory):
+    saved = tmp_path_factory.mktemp("saved")
     base = GPT | {"data_path": data, "precision": "bf16", "sharding": "none", "micro": 1}
     cases = {
         "tp": base | {"tp": 2, "max_steps": 20, "micro": 4, "hidden_dropout": 0.1},
         "tp without sp": base | {"tp": 2, "sequence_parallel": False, "hidden_dropout": 0.1},
-        "pp": base | {"pp": 2},
+        "pp": base | {"pp": 2, "experiment_dir": saved},
+        "pp from weights": base | {"pp": 2, "ckpt_dir": saved, "max_steps": 1, "micro": 4},
+        "pp resumed": base | {"pp": 2, "experiment_dir": saved, "max_steps": 3, "micro": 4},
         "dp": base | {"lr": 0},
         "dp on a bf16 wire": base | {"lr": 0, "grad_reduce_in_fp32": False},
         "sharded on a bf16 wire": base | {"lr": 0, "grad_reduce_in_fp32": False, "sharding": "grad"},
@@ -171,16 +187,23 @@ def bf16_runs(data):
     [
         ("tp", {"head.norm.weight", "layers.0.mlp.fc2.bias", "layers.3.mixer_norm.bias", "embedding.positions"}),
         ("tp without sp", {"head.norm.weight", "layers.0.mlp.fc2.bias", "embedding.positions"}),
-        ("pp", {"embedding.weight"}),
+        *((name, {"embedding.weight"}) for name in ("pp", "pp from weights", "pp resumed")),
         ("dp", {"embedding.weight", "layers.3.mlp.fc1.weight"}),
     ],
 )
 def test_copies_stay_bit_identical(bf16_runs, name, copied):
-    first, second = (rank["held"] for rank in bf16_runs[name])
-    both = first.keys() & second.keys()
-    assert copied <= {name for name, _ in both}
-    for key in both:
-        assert all(map(torch.equal, first[key], second[key])), key
+    for step, (first, second) in enumerate(zip(*(rank["held"] for rank in bf16_runs[name]), strict=True)):
+        both = first.keys() & second.keys()
+        assert copied <= {name for name, _ in both}
+        for key in both:
+            assert all(map(torch.equal, first[key], second[key])), (step, key)
+
+
+@pytest.mark.parametrize("name", ["pp from weights", "pp resumed"])
+def test_a_load_gives_each_stage_what_it_held_and_so_both_tied_copies(bf16_runs, name):
+    for saved, loaded in zip(bf16_runs["pp"], bf16_runs[name], strict=True):
+        for key, (master, weight, _) in saved["held"][-1].items():
+            assert all(map(torch.equal, loaded["held"][0][key], (master, weight))), key
 
 
 def test_bf16_gradients_accumulate_and_reduce_in_fp32(bf16_runs):

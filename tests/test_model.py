@@ -6,11 +6,23 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import EVO2, GPT, LLAMA, assert_close, assert_same_run, numbers, observe, on_ranks, write_tokens
+from harness import (
+    EVO2,
+    GPT,
+    LLAMA,
+    assert_close,
+    assert_same_run,
+    numbers,
+    observe,
+    on_ranks,
+    ragged_dna,
+    write_tokens,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import model.loss
+from data.corpus import Samples
 from model import flops
 from model.batch import MicroBatch
 from model.causal import causal_attention
@@ -183,14 +195,19 @@ def two_samples(folder, name, first, second):
     return EVO2 | settings | {"seq_length": 64, "global_batch_size": 2, "max_steps": 1, "precision": "fp64"}, text
 
 
+def with_weights(settings, weights):
+    decoder = fresh(settings)
+    with torch.no_grad():
+        for name, parameter in decoder.named().items():
+            parameter[: len(weights[name])] = weights[name]
+    return decoder
+
+
 def test_every_counted_token_weighs_the_same(tmp_path):
     settings, text = two_samples(tmp_path, "uneven", 3, 61)
     together = observe(settings)
 
-    decoder = fresh(settings)
-    with torch.no_grad():
-        for name, parameter in decoder.named().items():
-            parameter[: len(together["initial"][name])] = together["initial"][name]
+    decoder = with_weights(settings, together["initial"])
     ids = torch.tensor(list(text))
     tokens, labels = ids[:-1].view(2, 64), ids[1:].view(2, 64)
     loss = (
@@ -208,8 +225,30 @@ def test_every_counted_token_weighs_the_same(tmp_path):
     assert_same_run(on_ranks(2, run, [settings])[0][0], together, 1e-10)
 
 
-def test_ranks_and_steps_in_which_nothing_counts(tmp_path):
+def test_validation_divides_once_by_the_weight_of_all_its_batches(tmp_path, monkeypatch):
+    settings = EVO2 | {"data_path": ragged_dna(tmp_path), "precision": "fp64", "max_steps": 1}
+    settings |= {"global_batch_size": 2, "micro": 1, "limit_val_batches": 3}
+    read, real = [], Samples.__getitem__
+    monkeypatch.setattr(Samples, "__getitem__", lambda *a: read.append(real(*a)) or read[-1])
+    seen = observe(settings)
+
+    texts = [bytes(window.tolist()) for window in read[2:]]
+    weight_of = dict.fromkeys(b"ACGT\0", 1.0) | dict.fromkeys(b"acgt", 0.1) | {ord("N"): 0.0}
+    weights = torch.tensor([[weight_of[letter] for letter in text[1:]] for text in texts]).double()
+    ids = torch.tensor([list(text.upper()) for text in texts])
+    logits = logits_of(with_weights(EVO2, seen["final"]), ids[:, :-1]).detach()
+    losses = F.cross_entropy(logits.transpose(1, 2), ids[:, 1:], reduction="none")
+    assert len(set(weights.view(3, -1).sum(1).tolist())) > 1, "the batches count unequally"
+    assert_close(seen["metrics"][0]["val_loss"], (weights * losses).sum() / weights.sum(), 1e-12)
+
+
+def test_ranks_steps_and_splits_in_which_little_or_nothing_counts(tmp_path):
     few, none = two_samples(tmp_path, "few", 5, 0)[0], two_samples(tmp_path, "none", 0, 0)[0]
-    sparse, empty = (ranks[0] for ranks in on_ranks(4, run, [x | {"cp": 4, "micro": 1} for x in (few, none)]))
+    documents = [list(b"ACGT" * 99), list(b"GATTACA" * 3)]  # the second holds one validation sample, for four ranks
+    scarce = EVO2 | {"data_path": write_tokens(tmp_path / "scarce", documents), "split": "1,1", "precision": "fp64"}
+    cases = [*(x | {"cp": 4, "micro": 1} for x in (few, none)), scarce]
+    sparse, empty, validated = (ranks[0] for ranks in on_ranks(4, run, cases))
+    assert_same_run(validated, observe(scarce), 1e-10)
+    assert validated["metrics"][-1]["val_loss"] > 0
     assert_same_run(sparse, observe(few), 1e-10)
     assert (empty["metrics"][0]["loss"], empty["metrics"][0]["grad_norm"]) == (0, 0)

@@ -29,6 +29,7 @@ from test_resume import assert_identical, curve, go
 import train
 from ckpt.directory import find
 from errors import UserError
+from parallel.bucket import Bucket
 from parallel.data import DataParallel
 from precision import engine
 from precision.scaler import LossScaler
@@ -140,8 +141,14 @@ def poisoned(steps, value=math.inf, rank=0):
         yield
 
 
-def overflow_on_the_last_rank(settings):
+def overflow_on_the_last_rank(case):
+    (settings, transient), bad_steps = case, {2, 4, 5}
     states, optimizers = [], []
+
+    def start_shard_sum(bucket, wire, real=Bucket.start_shard_sum):
+        if bucket.transient_grads and bucket.shards.rank == 1 and len(states) + 1 in bad_steps:
+            bucket.grads[0] = math.inf  # in the other rank's shard of a buffer that is about to be freed
+        real(bucket, wire)
 
     def make(*arguments, real=train.AdamW, **options):
         optimizers.append(real(*arguments, **options))
@@ -155,8 +162,11 @@ def overflow_on_the_last_rank(settings):
         ]
         states.append(torch.cat([*flats, torch.tensor([optimizer.updates])]))
 
-    watched = mock.patch.object(LossScaler, "update", update)
-    with poisoned({2, 4, 5}, rank=1), mock.patch.object(train, "AdamW", make), watched:
+    with (
+        mock.patch.object(Bucket, "start_shard_sum", start_shard_sum) if transient else poisoned(bad_steps, rank=1),
+        mock.patch.object(train, "AdamW", make),
+        mock.patch.object(LossScaler, "update", update),
+    ):
         metrics = observe(settings)["metrics"]
     unchanged = [torch.equal(a, b) for a, b in zip(states, states[1:])]
     return [(m["loss_scale"], m["skipped"]) for m in metrics], unchanged
@@ -165,7 +175,8 @@ def overflow_on_the_last_rank(settings):
 def test_all_ranks_skip_together(data):
     layouts = [{"tp": 2}, {"pp": 2}, {"cp": 2}, {"sharding": "full"}, {"sharding": "none"}]
     settings = EVO2 | data | {"precision": "fp16", "init_loss_scale": 256, "max_steps": 6}
-    for ranks in on_ranks(2, overflow_on_the_last_rank, [settings | layout for layout in layouts]):
+    cases = [*((settings | layout, False) for layout in layouts), (settings | {"sharding": "full", "micro": 2}, True)]
+    for ranks in on_ranks(2, overflow_on_the_last_rank, cases):
         for logged, unchanged in ranks:
             assert logged == [(256, False), (256, True), (256, False), (256, True), (256, True), (128, False)]
             assert unchanged == [True, False, True, True, False]

@@ -38,6 +38,7 @@ from ckpt.directory import find
 from ckpt.write import RankFile
 from data.corpus import Samples
 from errors import UserError
+from parallel.shard import Shard
 
 DROPOUT = {"hidden_dropout": 0.1, "attention_dropout": 0.1}
 
@@ -162,6 +163,25 @@ def test_a_damaged_checkpoint_is_refused_and_kept(tmp_path, trained, data, file)
     assert path.exists() and len(read_metrics(tmp_path / "run")) == 2
 
 
+def test_an_unfinished_first_save_is_swept_with_a_note_and_a_later_one_is_kept(tmp_path, data, capsys):
+    settings, folder = LLAMA | data | {"experiment_dir": tmp_path}, tmp_path / "checkpoints"
+    unpublished = mock.patch("ckpt.directory.publish")  # as if killed just before the rename
+    with unpublished:
+        go(settings | {"exit_after_step": 1, "save_top_k": -1})
+    assert len(list(folder.glob("*.partial"))) == 1 and "cut short" not in capsys.readouterr().out
+    go(settings | {"exit_after_step": 1})
+    assert "the beginning, since the first save was cut short" in capsys.readouterr().out
+    assert os.listdir(folder) == ["step-00000001"] and len(curve(tmp_path)) == 1
+
+    with unpublished:
+        go(settings)
+    shutil.rmtree(folder / "step-00000001")
+    before = {path: path.read_bytes() for path in folder.glob("*/*")}
+    with pytest.raises(UserError, match="step-00000002.*partial is unfinished, and the checkpoints before it are gone"):
+        go(settings)
+    assert before and before == {path: path.read_bytes() for path in folder.glob("*/*")}
+
+
 def test_paths_that_cannot_work_are_refused(tmp_path):
     with pytest.raises(UserError, match="typo holds no checkpoint"):
         go(LLAMA | {"ckpt_dir": tmp_path / "typo", "experiment_dir": tmp_path / "run"})
@@ -177,15 +197,30 @@ def observed(settings):
     return numbers(observe(settings))
 
 
+def as_if_initialised(stored, settings):
+    """The metrics of a run that loads nothing, but whose initial weights happen to be the stored ones."""
+    with mock.patch.object(Shard, "initial_value", lambda _, name, *__: stored[f"weights/{name}"]):
+        return observe(settings | {"ckpt_dir": None})["metrics"]
+
+
 def test_fine_tuning_starts_from_the_loaded_weights(trained, data):
     """The model's settings come with them."""
     settings = data | {"ckpt_dir": trained, "lr": 0, "precision": "bf16", "global_batch_size": 8, "max_steps": 1}
-    settings |= {"accelerator": "cpu", "limit_val_batches": 1}
+    settings |= {"accelerator": "cpu", "limit_val_batches": 1, "micro": 4}
     stored = read_as_documented(find(trained))
+    want = as_if_initialised(stored, LLAMA | settings | {"rotary_base": 500})[0]["loss"]
     for seen in (observed(settings), on_ranks(2, observed, [settings | {"sharding": "full"}])[0][0]):
         assert all(torch.equal(x, stored[f"weights/{name}"]) for name, x in seen["final"].items())
         assert_close(seen["metrics"][0]["val_loss"], curve(trained)[-1]["val_loss"], 1e-3)
-        assert seen["metrics"][0]["loss"] < curve(trained)[0]["loss"] - 0.2
+        assert seen["metrics"][0]["loss"] == want < curve(trained)[0]["loss"] - 0.2
+
+
+def test_fine_tuning_starts_its_steps_and_schedule_from_zero(tmp_path, trained, data):
+    settings = LLAMA | data | {"ckpt_dir": trained, "rotary_base": 500, "lr": 0.01, "warmup_steps": 5, "max_steps": 9}
+    settings |= {"exit_after_step": 2}
+    got = observe(settings | {"experiment_dir": tmp_path})["metrics"]
+    assert got == as_if_initialised(read_as_documented(find(trained)), settings)
+    assert [(x["step"], x["lr"]) for x in curve(tmp_path)] == [(n, pytest.approx(0.01 * n / 6)) for n in (1, 2)]
 
 
 @pytest.mark.parametrize("moments", [False, True])
@@ -357,9 +392,12 @@ def test_the_update_waits_for_a_slow_copy(tmp_path, data, monkeypatch):
     settings = LLAMA | data | {"save_interval": 1, "save_top_k": -1}
     go(settings | {"experiment_dir": tmp_path / "a", "exit_after_step": 1})
     monkeypatch.setattr(RankFile, "copy", lambda *a, real=RankFile.copy: (time.sleep(0.5), real(*a)))
+    monkeypatch.setattr(RankFile, "write", lambda *a, real=RankFile.write: (time.sleep(0.2), real(*a))[1])
     go(settings | {"experiment_dir": tmp_path / "b"})
-    first = (read_as_documented(tmp_path / name / "checkpoints" / "step-00000001") for name in "ab")
-    torch.testing.assert_close(*first, rtol=0, atol=0)
+    prompt, slow = (tmp_path / name / "checkpoints" / "step-00000001" for name in "ab")
+    torch.testing.assert_close(read_as_documented(slow), read_as_documented(prompt), rtol=0, atol=0)
+    index = json.loads((slow / "index.json").read_text())  # written after the second update
+    assert (index["counters"]["adam_updates"], index["progress"]["step"], index["progress"]["samples"]) == (1, 1, 8)
 
 
 def test_a_derived_global_batch_survives_another_layout(tmp_path, data):
