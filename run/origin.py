@@ -8,9 +8,9 @@ else none                                random    no           0
 """
 
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import Any
 
+from ckpt.foreign.nemo import refuse_run
 from ckpt.foreign.source import JOB_SETTINGS, Source
 from ckpt.read import Checkpoint
 from data.sources import parse_split
@@ -53,7 +53,7 @@ def choose_origin(s: Settings, tokenizer: str, source: Source | None, has_saved:
         return _resume(s, tokenizer, source, source.own)
     if source and s.resume_from_path:
         return _move_from_nemo(s, tokenizer, source)
-    _refuse_nemos_folder(s.folder)
+    refuse_run(s.folder, "choose another --experiment-dir")  # or we would quietly begin again
     if source:
         return _take_weights(s, tokenizer, source, s.restore_optimizer_from_ckpt)
     warning = "random weights, of which the frozen ones will stay so; did you mean to give --ckpt-dir?"
@@ -125,13 +125,3 @@ def _take_weights(s: Settings, tokenizer: str, source: Source, moments: bool) ->
 def _changes(s: Settings, stated: dict[str, Any]) -> dict[str, str]:
     now = {name: getattr(s, name) for name in stated}
     return {name: f"{flag(name)} is {now[name]}, where it was {x}" for name, x in stated.items() if x != now[name]}
-
-
-def _refuse_nemos_folder(folder: Path) -> None:
-    """NeMo would resume there, so we must not quietly begin again."""
-    for above in ("", "*/", "*/*/"):
-        for index in folder.glob(f"{above}checkpoints/*/weights/.metadata"):
-            raise UserError(
-                f"{folder} holds NeMo's run; to continue it, give a folder of {index.parents[2]} as "
-                "--resume-from-path, or else choose another --experiment-dir"
-            )

@@ -43,6 +43,11 @@ def test_the_next_steps_are_nemos(tmp_path, jobs, name):
     assert_nemos_trace(jobs, name, tmp_path, 1e-5 if name in FP32 else 1e-2)
 
 
+def test_the_weights_folder_stands_for_its_checkpoint(tmp_path, jobs):
+    go(moved(jobs, FP32[0], tmp_path) | {"resume_from_path": jobs / FP32[0] / "weights"})
+    assert_nemos_trace(jobs, FP32[0], tmp_path, 1e-5)
+
+
 def test_it_moves_to_another_layout(tmp_path, jobs):
     on_ranks(2, go, [moved(jobs, "2.7-tp2-dp2", tmp_path) | {"pp": 2}])
     assert_nemos_trace(jobs, "2.7-tp2-dp2", tmp_path, 1e-5)
@@ -124,6 +129,10 @@ def test_nothing_restarts_silently(tmp_path, jobs):
         ({"data_path": None}, "name its token files by --data-path"),
         ({"resume_from_path": GOLDEN / "gpt" / "llama" / "torch_dist_tp2_pp2"}, "weights only, and so cannot resume"),
         ({"resume_from_path": None, "experiment_dir": tmp_path / "nemo"}, "holds NeMo's run; .* --resume-from-path"),
+        *(
+            ({"resume_from_path": tmp_path / folder}, "holds NeMo's run; .* a folder of .*nemo/default/checkpoints as")
+            for folder in ("nemo", "nemo/default", "nemo/default/checkpoints")
+        ),
     ]:
         with pytest.raises(UserError, match=message):
             go(settings | change)

@@ -67,14 +67,18 @@ def _own(folder: Path, above: tuple[Path, ...]) -> Source:
 
 def _foreign(path: Path) -> Source:
     if path.is_dir():
+        if path.name == "weights" and (path.parent / "context" / "model.yaml").is_file():  # half of NeMo's checkpoint
+            path = path.parent
         unfinished = Path(f"{path.resolve()}-unfinished")
         require(not unfinished.exists(), f"NeMo never finished writing {path}, as {unfinished} says; take an older one")
         files = list_folder(path)
         if "config.json" in files:
             return hf.read(files)
         nemos = any(name.endswith((".metadata", "metadata.json", ".distcp", "model_config.yaml")) for name in files)
-        require(nemos, f"{path} holds no checkpoint: {path / INDEX} is missing; expected {FORMATS}")
-        return nemo.read(files, path)
+        if nemos:
+            return nemo.read(files, path)
+        nemo.refuse_run(path.parent if path.name == "checkpoints" else path, "name one of them for its weights alone")
+        raise UserError(f"{path} holds no checkpoint: {path / INDEX} is missing; expected {FORMATS}")
 
     file = Span.of(path)
     start = file.part(0, min(file.size, 262)).read()

@@ -6,6 +6,7 @@ NeMo 2 describes the model in context/model.yaml, and NeMo 1 in model_config.yam
 import math
 import re
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -18,7 +19,7 @@ from ckpt.foreign.pickles import read_state_dict
 from ckpt.foreign.source import Adam, Source, require_values
 from ckpt.foreign.table import MIDDLE_AXIS, Rule, layer, translate, without
 from ckpt.foreign.torch_dist import TorchDist
-from errors import require
+from errors import UserError, require
 from model.settings import ModelSettings
 
 L = "decoder.layers.{}."
@@ -110,6 +111,16 @@ def read(files: Files, where: object) -> Source:
             source.read_job = partial(nemo_job.read, checkpoint, described, files.get("context/io.json"))
     source.tokenizer = _tokenizer(files, described.get("tokenizer") or {})
     return source
+
+
+def refuse_run(folder: Path, other_way: str) -> None:
+    """NeMo would look in this folder for a checkpoint, and resume. We do not guess which."""
+    for above in ("", "*/", "*/*/"):
+        for index in folder.glob(f"{above}checkpoints/*/weights/.metadata"):
+            raise UserError(
+                f"{folder} holds NeMo's run; to continue it, give a folder of {index.parents[2]} as "
+                f"--resume-from-path, or else {other_way}"
+            )
 
 
 def _settings(top: dict[str, Any], where: str) -> dict[str, Any]:
