@@ -13,12 +13,13 @@ from parallel.grid import Grid
 from run.build import hold, make_model
 from run.fit import check_fit
 from run.launch import Place, join
-from run.parse import configure, read_flags
+from run.nemo import flag
+from run.parse import HINTS, configure, convert, read_flags
 from run.resolve import choose_tokenizer, resolve
 from run.settings import Settings
 from run.state import load_weights
 
-# These beat a --config that was written for training.
+# These beat a --config that was written for training. A flag that says otherwise is refused.
 NOT_TRAINING = {
     "freeze": "*",
     **dict.fromkeys(("experiment_dir", "lora_dim", "lora_alpha", "lora_targets")),
@@ -39,8 +40,15 @@ class Loaded:
 def open_model(checkpoint: str, flags: list[str]) -> Iterator[Loaded]:
     """Under a launcher, all ranks form one TP group."""
     place = Place.of(os.environ)
-    given = read_flags(flags) | NOT_TRAINING | {"ckpt_dir": checkpoint, "tensor_parallel_size": place.world_size}
-    s, source = configure(given)
+    launched = {"tensor_parallel_size": place.world_size, "devices": place.ranks_per_node}
+    given, fixed = read_flags(flags), NOT_TRAINING | launched | {"ckpt_dir": checkpoint}
+    for name in sorted(given.keys() & fixed.keys()):
+        require(
+            convert(given[name], HINTS[name], flag(name)) == fixed[name],
+            f"{flag(name)} is for training; leave it out. To share the model among N GPUs, start this command with "
+            "`torchrun --nproc-per-node N -m plait`",
+        )
+    s, source = configure(given | fixed)
     if source is None:
         raise UserError(f"the checkpoint is {checkpoint!r}; give its path")
     tokenizer = choose_tokenizer(s, source)

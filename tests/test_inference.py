@@ -12,7 +12,20 @@ from unittest import mock
 
 import pytest
 import torch
-from harness import EVO2, GPT, LLAMA, ROOT, assert_close, observe, on_ranks, read_metrics, write_tokens
+import yaml
+from harness import (
+    EVO2,
+    GPT,
+    LLAMA,
+    ROOT,
+    as_flags,
+    assert_close,
+    observe,
+    on_ranks,
+    read_metrics,
+    spelled_out,
+    write_tokens,
+)
 from safetensors.torch import load_file
 from test_checkpoint_format import read_as_documented
 from test_fine_tuning import merged
@@ -146,6 +159,27 @@ def test_the_table(folder, one_by_one):
     assert scored(folder, prefix, "--both-strands")[0]["log_likelihood"] == rows[-1]["log_likelihood"]
 
 
+def test_score_says_what_it_wrote_and_how_many_records_hold_letters_that_training_skips(folder, tmp_path, capsys):
+    (tmp_path / "a.fa").write_text(">clean\nacgtACGT\n>gap\nACnnGT\n>first is not scored\nNACGT\n>iupac\nACWGT\n")
+    (tmp_path / "b.txt").write_text("Prose is left alone")
+    scored(folder, tmp_path / "a.fa", tmp_path / "b.txt", "--per-token", tmp_path / "p")
+    note, wrote = capsys.readouterr().err.splitlines()
+    assert note.startswith("note: 2 record(s) hold N or other letters")
+    assert wrote == f"Wrote {folder / 'out.tsv'}, {tmp_path / 'p'}: 5 row(s)"
+    scored(folder, folder / "genome.fa")
+    assert capsys.readouterr() == ("", f"Wrote {folder / 'out.tsv'}: 1 row(s)\n")
+
+
+def test_a_record_of_many_pieces_scores_as_if_whole():
+    model = fresh(EVO2 | {"hybrid_override_pattern": "SDH"})
+    ids = torch.randint(257, (30_001,), generator=torch.Generator().manual_seed(0))
+    ((got, _),) = run.scoring.score(model, [ids])
+    with torch.no_grad():
+        want = logits_of(model, ids[None])[0, :-1].log_softmax(1).gather(1, ids[1:, None])[:, 0]
+    assert len(ids) > 7 * run.scoring.TOKENS_AT_ONCE["cpu"]
+    assert_close(got, want, 1e-12)
+
+
 def test_variants(folder, one_by_one):
     rows = scored(folder, folder / "genome.fa", "--variants", folder / "calls.vcf", "--window", 21)
     cases = [
@@ -187,6 +221,17 @@ def test_an_output_replaces_no_input_folder_or_link(folder, tmp_path):
     (tmp_path / "link").symlink_to("real")
     score_tool.main([str(folder / "BASE"), genes, "--output", str(tmp_path / "link")])
     assert (tmp_path / "link").is_symlink() and (tmp_path / "real").read_text().startswith("index")
+
+
+def test_a_flag_for_training_is_refused_but_a_config_for_training_will_do(folder, tmp_path):
+    training = {"cp": 2, "pp": 2, "tp": 2, "devices": 8, "fp8": True, "lora_dim": 4, "freeze": "head.*"}
+    for name, value in training.items():
+        flags = as_flags({name: value})
+        with pytest.raises(UserError, match=f"{flags[0]} is for training; leave it out.*torchrun"):
+            scored(folder, folder / "genes.fa", *flags)
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump(spelled_out(training)))
+    harmless = ["--config", tmp_path / "c.yaml", *as_flags({"cp": 1, "tp": 1, "fp8": False})]
+    assert scored(folder, folder / "genes.fa", *harmless) == scored(folder, folder / "genes.fa")
 
 
 def test_generate_continues_the_prompt(folder, capsys):

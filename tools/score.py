@@ -10,6 +10,7 @@ ranks share the model by tensor parallelism.
 import argparse
 import csv
 import math
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import tee
@@ -31,6 +32,8 @@ from errors import Parser, require
 from run.inference import Loaded, open_model
 from run.scoring import score
 from tools.draft import drafted
+
+AMBIGUOUS = "N or other letters that training gives no weight; these can swamp a sum, and --per-token tells them apart"
 
 
 def parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -73,25 +76,32 @@ def main(argv: list[str]) -> None:
                 csv.writer(file, "excel-tab", lineterminator="\n").writerows(map(cell, row) for row in table)
             for name, by_record in tensors.items():
                 drafts[name].write_bytes(save(by_record))
+    if writes:
+        print(f"Wrote {', '.join(map(str, paths.values()))}: {len(table) - 1:,} row(s)", file=sys.stderr)
 
 
 def record_rows(loaded: Loaded, args: argparse.Namespace, tensors: dict[str, dict[str, Tensor]]) -> Iterator[tuple]:
     yield "index", "name", "tokens", "log_likelihood", "mean_log_likelihood"
     named, records = tee(tokenized(loaded, args, need_dna=args.both_strands))
     layer = args.layer % len(loaded.s.pattern) if args.embeddings else None
-    results = totals(loaded, (ids for _, ids in records), args.both_strands, layer)
-    for index, ((name, ids), (total, per_token, embedding)) in enumerate(zip(named, results)):
+    results = totals(loaded, (ids for _, ids, _ in records), args.both_strands, layer)
+    ambiguous = 0
+    for index, ((name, ids, is_dna), (total, per_token, embedding)) in enumerate(zip(named, results)):
+        if is_dna and not dna.label_weights(ids[1:]).all():
+            ambiguous += 1
         if args.per_token:
             tensors["per_token"][str(index)] = per_token
         if args.embeddings:
             tensors["embeddings"][str(index)] = embedding.sum(0) / max(1, len(ids)) if args.mean else embedding
         yield index, name, len(ids), total, total / (len(ids) - 1) if len(ids) > 1 else ""
+    if ambiguous and loaded.grid.world.rank == 0:
+        tqdm.write(f"note: {ambiguous:,} record(s) hold {AMBIGUOUS}", file=sys.stderr)
 
 
 def variant_rows(loaded: Loaded, args: argparse.Namespace) -> Iterator[tuple]:
     yield "chrom", "pos", "id", "ref", "alt", "ref_log_likelihood", "alt_log_likelihood", "delta"
     variants, flank = read_vcf(args.variants), ((args.window or loaded.s.seq_length) - 1) // 2
-    genome = ((name, ids.astype(np.uint8).tobytes()) for name, ids in tokenized(loaded, args, need_dna=True))
+    genome = ((name, ids.astype(np.uint8).tobytes()) for name, ids, _ in tokenized(loaded, args, need_dna=True))
     stretches = (np.frombuffer(x, np.uint8) for x in alleles_in_context(variants, genome, flank, args.variants))
     scores = (total for total, *_ in totals(loaded, stretches, args.both_strands, None))
     for v in variants:
@@ -123,8 +133,8 @@ def totals(
         yield float(per_token.double().sum() + other.double().sum()) / 2, per_token, embedding
 
 
-def tokenized(loaded: Loaded, args: argparse.Namespace, need_dna: bool) -> Iterator[tuple[str, np.ndarray]]:
-    """Each record's name and tokens, in the order given. DNA is upper-cased, as in training."""
+def tokenized(loaded: Loaded, args: argparse.Namespace, need_dna: bool) -> Iterator[tuple[str, np.ndarray, bool]]:
+    """Each record's name, its tokens and whether it is DNA, in the order given. DNA is upper-cased, as in training."""
     s, tokenizer = loaded.s, loaded.tokenizer
     reads_bytes = tokenizer.encode("ACGT") == list(b"ACGT")
 
@@ -143,7 +153,7 @@ def tokenized(loaded: Loaded, args: argparse.Namespace, need_dna: bool) -> Itera
             looks_like_dna = s.has_hyena
         is_dna = reads_bytes and looks_like_dna if s.dna_loss is None else s.dna_loss
         require(is_dna or not need_dna, f"--variants and --both-strands need DNA as bytes, and {path} is not read so")
-        yield from ((name, dna.model_ids(ids) if is_dna else ids) for name, ids in records)
+        yield from ((name, dna.model_ids(ids) if is_dna else ids, is_dna) for name, ids in records)
 
 
 def cell(value: object) -> object:
