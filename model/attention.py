@@ -19,12 +19,8 @@ class Attention(nn.Module):
     def __init__(self, settings: ModelSettings, layer: int, rotary: Rotary | None, runtime: Runtime) -> None:
         super().__init__()
         s, d, tp = settings, settings.hidden_size, runtime.tp
-        self.rotary, self.cp, self.recompute, self.kernels = (
-            rotary,
-            runtime.cp,
-            runtime.recompute_attention,
-            runtime.kernels,
-        )
+        self.rotary, self.cp, self.kernels = rotary, runtime.cp, runtime.kernels
+        self.recompute = runtime.recompute_attention
         self.split_heads = self.kernels.split_heads if self.kernels else split_heads
         self.dropout, self.site = s.attention_dropout, ("attention", layer, tp.group.rank)
         # The rows of qkv go group by group: its query heads, its key head, its value head.

@@ -29,8 +29,8 @@ class ModelSettings:
     add_bias_output: Annotated[bool, "a bias on the logits"] = False
     share_embeddings_and_output_weights: Annotated[bool, "the embedding also makes the logits"] = True
     init_method_std: Annotated[float | None, "GPT-2's initialisation with this deviation (unset: Evo2's)"] = None
-    hidden_dropout: Annotated[float, "on the embedding and on each branch"] = 0.0
-    attention_dropout: Annotated[float, "on the attention probabilities"] = 0.0
+    hidden_dropout: Annotated[float, "dropout on the embedding and on each branch"] = 0.0
+    attention_dropout: Annotated[float, "dropout on the attention probabilities"] = 0.0
 
     position_embedding_type: Annotated[Literal["learned_absolute", "rope"], "how positions are told"] = "rope"
     max_position_embeddings: Annotated[int | None, "learned positions (unset: the sequence length)"] = None

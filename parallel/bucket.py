@@ -52,7 +52,7 @@ class Bucket:
         self.parameters, self.shards, self.replicas = parameters, shards, replicas
         self.transient_grads, self.transient_weights = transient_grads, transient_weights
         first = next(iter(parameters.values()))
-        self.like, self.trainable = shard_of(first), first.requires_grad  # alike in decay, copies and partial
+        self.like, self.trainable = shard_of(first), first.requires_grad  # all are of one kind; see parallel/data.py
 
         self.offsets, end = {}, 0
         for name, parameter in parameters.items():

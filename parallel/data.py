@@ -19,14 +19,39 @@ third time. Only a block's own matrices are ever transient: vectors and a tied e
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, zip_longest
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from parallel.bucket import Bucket
+from parallel.collectives import Group
 from parallel.grid import Grid
 from parallel.settings import LayoutSettings
 from parallel.shard import Shard, shard_of
+
+
+class Kind(NamedTuple):
+    """Parameters share a bucket if they agree in all of this."""
+
+    block: nn.Module | None  # whose own matrices they are; None for vectors and a tied embedding
+    matrix: bool
+    decay: bool
+    copies: tuple[Group, ...]
+    partial: bool
+    trainable: bool
+
+
+def by_kind(parameters: dict[str, nn.Parameter], blocks: Sequence[nn.Module]) -> dict[Kind, dict[str, nn.Parameter]]:
+    block_of = {parameter: block for block in blocks for parameter in block.parameters()}
+    members: dict[Kind, dict[str, nn.Parameter]] = defaultdict(dict)
+    for name, parameter in parameters.items():
+        shard = shard_of(parameter)
+        block = block_of[parameter] if shard.matrix and not shard.tied else None
+        partial = shard.partial and bool(shard.copies)
+        kind = Kind(block, shard.matrix, shard.decay, shard.copies, partial, parameter.requires_grad)
+        members[kind][name] = parameter
+    return members
 
 
 class DataParallel:
@@ -43,30 +68,22 @@ class DataParallel:
     ) -> None:
         self.grid, self.settings, self.wire = grid, settings, wire
 
-        block_of = {parameter: block for block in blocks for parameter in block.parameters()}
-        alike: dict[tuple, dict[str, nn.Parameter]] = defaultdict(dict)
-        for name, parameter in parameters.items():
-            shard = shard_of(parameter)
-            block = block_of[parameter] if shard.matrix and not shard.tied else None
-            partial = shard.partial and bool(shard.copies)
-            alike[block, shard.matrix, shard.decay, shard.copies, partial, parameter.requires_grad][name] = parameter
-
         self.buckets: list[Bucket] = []
         self.of_block: dict[nn.Module | None, list[Bucket]] = defaultdict(list)  # None: those of no single block
-        for (block, matrix, *_), members in alike.items():
-            may_go = block is not None and grid.shards.size > 1
+        for kind, members in by_kind(parameters, blocks).items():
+            may_go = kind.block is not None and grid.shards.size > 1
             bucket = Bucket(
                 members,
                 grid.shards,
                 grid.replicas,
-                dtype=dtype if matrix else torch.promote_types(dtype, torch.float32),
+                dtype=dtype if kind.matrix else torch.promote_types(dtype, torch.float32),
                 device=grid.device,
                 master_device=torch.device("cpu") if settings.optimizer_cpu_offload else grid.device,
                 transient_grads=may_go and settings.shards_grads,
                 transient_weights=may_go and settings.shards_weights,
             )
             self.buckets.append(bucket)
-            self.of_block[block].append(bucket)
+            self.of_block[kind.block].append(bucket)
         self.trainable = [bucket for bucket in self.buckets if bucket.trainable]
         self.in_flight: list[tuple[Bucket, bool]] = []  # the previous block's, and whether for the last micro-batch
 
@@ -113,17 +130,17 @@ class DataParallel:
 
     def reduce(self, block: nn.Module | None, last: bool) -> None:
         """A micro-batch has added its gradients to `block`. Send them on, while the next block works."""
-        self._land()
+        self._finish_previous_block()
         for bucket in self.of_block[block]:
             if bucket.trainable and (last or bucket.transient_grads):  # gradients that stay can wait for the last
                 bucket.start_shard_sum(self.wire)
                 self.in_flight.append((bucket, last))
         if not self.settings.overlap_grad_reduce:
-            self._land()
+            self._finish_previous_block()
             for bucket in self.of_block[block]:
                 bucket.finish_replica_sum()
 
-    def _land(self) -> None:
+    def _finish_previous_block(self) -> None:
         for bucket, last in self.in_flight:
             bucket.finish_shard_sum()
             if last:
@@ -133,7 +150,7 @@ class DataParallel:
     def finish_grads(self) -> None:
         """After this, each `grad_shard` holds the gradient of the whole global batch."""
         self.reduce(None, last=True)
-        self._land()
+        self._finish_previous_block()
         for bucket in self.trainable:
             bucket.finish_replica_sum()
             # TP ranks, and the stages that tie an embedding, hold copies of some parameters too.

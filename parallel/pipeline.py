@@ -82,13 +82,13 @@ class Pipeline:
     def run(self, batches: Sequence[MicroBatch], scale: Tensor | None = None) -> Tensor:
         """Return the micro-batches' summed loss (0 before the last stage), and add up `scale` times its gradient."""
         stage, stages, training = self.group.rank, self.group.size, scale is not None
-        kinds = "F" if not training else "FBW" if self.split_backward else "FB"
+        kinds = "FBW" if self.split_backward else "FB"
         loss = torch.zeros((), dtype=torch.float64, device=self.store.grid.device)
         mail = Mail(self.group)
         kept: dict[tuple[int, int], list[Kept]] = {}  # from F for B
         put_off: dict[tuple[int, int], PutOff] = {}  # from B for W
 
-        for op in program(stage, stages, len(self.chunks), len(batches), kinds):
+        for op in program(stage, stages, len(self.chunks), len(batches), kinds if training else "F"):
             if isinstance(op, Transfer):
                 mail.transfer(op, batches[op.target.microbatch])
                 continue

@@ -21,10 +21,10 @@ class RunSettings:
     ] = None
     micro_batch_size: Annotated[int | None, "samples per forward pass and rank (unset: chosen by model size)"] = None
     grad_acc_batches: Annotated[int | None, "micro-batches per step and rank (unset: as many as it takes)"] = None
-    seed: Annotated[int, "of the initial weights, the sample order and dropout"] = 1234
+    seed: Annotated[int, "seeds the initial weights, the sample order and dropout"] = 1234
     val_check_interval: Annotated[int | None, "steps between validations (unset: half of the run)"] = None
     limit_val_batches: Annotated[int, "global batches per validation; 0 for none"] = 20
-    compile: Annotated[bool, "--no-compile is --kernels reference"] = True
+    compile: Annotated[bool, "turned off, it means --kernels reference"] = True
     deterministic: Annotated[bool, "on a GPU, use only kernels that give the same bits each time; slower"] = False
     kernels: Annotated[Literal["triton", "reference"], "on a GPU, what does the work between matmuls"] = "triton"
 
@@ -48,7 +48,9 @@ class MonitorSettings:
     nsys_profiling: Annotated[bool, "mark steps for `nsys profile --capture-range cudaProfilerApi`"] = False
     torch_profiling: Annotated[bool, "write a torch.profiler trace into the run's folder"] = False
     nsys_start_step: Annotated[int, "either profiler starts once so many steps are done"] = 0
-    nsys_end_step: Annotated[int | None, "and stops after this one (unset: the last; for a trace, after three)"] = None
+    nsys_end_step: Annotated[
+        int | None, "either profiler stops after this step (unset: the last, or a trace's third)"
+    ] = None
     nsys_ranks: Annotated[list[int] | None, "the ranks that either profiler watches (unset: 0)"] = None
 
 
