@@ -23,7 +23,7 @@ def table(rows: dict) -> list[str]:
     lines = ["| Workload | Precision | Plait | NeMo | torchtitan | Ratio |", "|---|---|---|---|---|---|"]
     for title, row in rows.items():
         cells = [f"{row[x]['tokens_per_s']:,} ({row[x]['peak_gib']})" if x in row else "" for x in NAMES]
-        lines.append("| `{}` | {} | {} | {} | {} | {:.2f} |".format(*title.split(), *cells, ratio(row)))
+        lines.append("| `{}` | {} | {} | {} | {} | {:.3f} |".format(*title.split(), *cells, ratio(row)))
     return lines
 
 
@@ -40,7 +40,7 @@ def draw(results: dict) -> Figure:
                 bar = axes.barh(y, speed, 0.27, color=COLOURS[name], label=NAMES[name])
                 label = f"{speed:.2f}×   {rate:,} tokens/s" if name == "plait" else f"{rate:,}"
                 axes.bar_label(bar, [label], padding=4, fontsize=8, fontweight="bold" if name == "plait" else None)
-        axes.set(title=title, xlabel="training speed, NeMo = 1", xlim=(0, 3.9), xticks=[0, 1, 2, 3])
+        axes.set(title=title, xlabel="training speed, NeMo = 1", xlim=(0, 4.1), xticks=[0, 1, 2, 3])
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set(yticks=range(len(workloads)), yticklabels=workloads, ylim=(len(workloads) - 0.45, -0.45))
     handles, labels = panels[0].get_legend_handles_labels()

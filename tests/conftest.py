@@ -1,4 +1,5 @@
 import os
+from contextlib import suppress
 
 import pytest
 import torch
@@ -6,6 +7,9 @@ import torch
 # The tests' tensors are tiny, and on a busy machine a second thread costs far more than it gains.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+if hasattr(os, "SCHED_BATCH"):  # with more ranks than cores, they get on faster if waking one does not displace another
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported

@@ -3,30 +3,24 @@
 import re
 
 import pytest
-from harness import LLAMA, observe, spelled_out, start
+from harness import LLAMA, ROOT, observe, spelled_out, start
 
 from errors import UserError
 from run.parse import load, read_flags
 from tools.plan import GIB, HEADROOM, alternatives, costs_of, main, peak
 
-# Peak GiB that PyTorch allocated on an H100: in train.py, or for several GPUs in benchmarks/memory.py.
-MEASURED = {
-    "--model-size 1b": 41.7,
-    "--model-size 1b --micro-batch-size 4": 64.8,
-    "--model-size gpt-124m": 19.3,
-    "--model-size llama-1b": 43.1,
-    "--model-size llama-1b --fp8 --fp8-wgrad": 44.4,
-    "--model-size llama-8b-8l --micro-batch-size 2": 64.2,
-}
+MEASURED = re.findall(r"\| `(--model-size.*)` \| ([\d.]+) \| ([\d.]+) \|", (ROOT / "docs" / "planning.md").read_text())
 
 
 def settings(flags):
     return load(read_flags(flags.split()))
 
 
-@pytest.mark.parametrize(("flags", "measured"), MEASURED.items())
-def test_peak_memory_is_within_a_tenth_of_the_measurement(flags, measured):
-    assert peak(costs_of(settings(flags))) / GIB == pytest.approx(measured, rel=0.1)
+@pytest.mark.parametrize("row", range(15))
+def test_peak_memory_is_as_documented_and_within_a_tenth_of_the_measurement(row):
+    flags, planned, measured = MEASURED[row]
+    gib = peak(costs_of(settings(flags))) / GIB
+    assert f"{gib:.1f}" == planned and gib == pytest.approx(float(measured), rel=0.1)
 
 
 @pytest.mark.parametrize("changes", [{}, {"lora_dim": 8}, {"freeze": "layers.[01].*"}])

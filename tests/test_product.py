@@ -55,3 +55,14 @@ assert "torch._inductor.compile_fx" not in sys.modules
 def test_a_cpu_trains_evo2_with_no_extra_and_no_compiler(tmp_path):
     result = run_script("-c", CORE_ONLY, *as_flags(EVO2 | {"experiment_dir": tmp_path}))
     assert (result.returncode, result.stderr) == (0, "") and len(read_metrics(tmp_path)) == 2
+
+
+def test_the_readme_counts_the_source_rightly():
+    files = [*ROOT.glob("*.py"), *(path for name in (*LAYERS, "data") for path in (ROOT / name).rglob("*.py"))]
+    stated = re.search(r"The source has ([\d,]+) lines", (ROOT / "README.md").read_text())[1].replace(",", "")
+    assert sum(len(path.read_text().splitlines()) for path in files) == pytest.approx(int(stated), rel=0.02)
+
+
+def test_the_speed_table_is_the_benchmarks_own(tmp_path):
+    result = run_script("benchmarks/chart.py", "benchmarks/h100.json", tmp_path / "speed.png")
+    assert result.stdout.count("\n") > 10 and result.stdout in (ROOT / "docs" / "performance.md").read_text()
