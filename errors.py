@@ -30,11 +30,23 @@ def describe(error: BaseException, heading: str = "") -> tuple[int, str]:
     return 1, heading + "".join(traceback.format_exception(error))
 
 
+def discard_output() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def say(text: str) -> None:
+    """Print, if anyone still reads: a signal to a whole job ends its `tee` too, and a run has yet to save."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        discard_output()
+
+
 def end(error: BaseException) -> NoReturn:
     status, text = describe(error)
     print(text, end="", file=sys.stderr)
     if isinstance(error, BrokenPipeError):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain
+        discard_output()  # or Python's last flush would complain
     sys.exit(status)
 
 

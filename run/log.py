@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 import yaml
 
-from errors import UserError
+from errors import UserError, say
 from model import flops
 from parallel.grid import Grid
 from run.build import count_parameters, training_flops
@@ -120,7 +120,7 @@ class Log:
 
     def say(self, text: str) -> None:
         if self.grid.world.rank == 0:
-            print(text, flush=True)
+            say(text)
 
     @contextmanager
     def off_the_clock(self) -> Iterator[None]:

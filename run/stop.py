@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -54,7 +54,8 @@ class Stop:
         self.interrupted = True
         self._note_time()
         if self.grid.world.rank == 0:
-            os.write(2, b"\nfinishing this step; Ctrl-C again quits at once\n")  # we may have cut into a `print`
+            with suppress(BrokenPipeError):  # not by `print`, into which we may have cut
+                os.write(2, b"\nfinishing this step; Ctrl-C again quits at once\n")
 
     def reason(self, step: int, seconds_per_save: float) -> str | None:
         """Why to stop after this step, if so. There must be time for a step, a save in flight and one more."""

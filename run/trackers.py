@@ -5,7 +5,7 @@ import secrets
 import time
 from contextlib import suppress
 
-from errors import UserError
+from errors import UserError, say
 from run.nemo import run_name
 from run.settings import Settings
 
@@ -67,7 +67,7 @@ class WeightsAndBiases:
             self.run.log(values, step=step, commit=True)
         except Exception as error:  # a scheduler's SIGTERM ends the client's process too, and we have yet to save
             self.lost = True
-            print(f"note: Weights & Biases gets nothing from step {step} on: {error!r}", flush=True)
+            say(f"note: Weights & Biases gets nothing from step {step} on: {error!r}")
             return
         draft = self.memo.with_name(".draft")
         draft.write_text(json.dumps({"id": self.id, "step": step}))

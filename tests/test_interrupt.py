@@ -40,3 +40,13 @@ def test_a_terminal_interrupts_all_ranks(tmp_path):
     codes, errors = finish([job])
     assert codes == [130] and errors.strip() == "finishing this step; Ctrl-C again quits at once"
     assert [path.name for path in published(tmp_path / "checkpoints")] == [f"step-{len(read_metrics(tmp_path)):08}"]
+
+
+def test_it_saves_though_the_same_key_has_killed_tee(tmp_path):
+    job = start("train.py", *as_flags(ENDLESS | {"experiment_dir": tmp_path}))
+    assert any(line.startswith("step    3/") for line in job.stdout)
+    job.stdout.close()
+    job.stderr.close()
+    job.send_signal(signal.SIGINT)
+    assert job.wait(60) == 130
+    assert [path.name for path in published(tmp_path / "checkpoints")] == [f"step-{len(read_metrics(tmp_path)):08}"]

@@ -52,9 +52,8 @@ def test_an_impossible_layout_is_refused_as_in_training():
         main(["--model-size", "1b", "--devices", "2", "--tensor-parallel-size", "2"])
 
 
-@pytest.mark.parametrize("command", ["-m tools plan", "train.py --mock-data --experiment-dir {}"])
-def test_a_reader_that_leaves_early_gets_no_traceback(tmp_path, command):
-    process = start(*command.format(tmp_path).split())
+def test_a_reader_that_leaves_early_gets_no_traceback():
+    process = start("-m", "tools", "plan")
     process.stdout.close()
     assert (process.stderr.read(), process.wait()) == ("", 141)
 

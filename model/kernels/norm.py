@@ -1,6 +1,6 @@
 """Dropout, the residual addition and the norm, in one pass each way: 12 bytes per value forward, and 16 backward.
 
-Backward draws the dropout mask and finds the norm's statistics again, which costs less than reading them would.
+Backward draws the dropout mask and finds the norm's statistics again, so neither is kept.
 Each of its programs sums the gains' gradients over its own tokens, and those shares are added in a fixed order.
 """
 
