@@ -19,6 +19,16 @@ def require(condition: object, message: str) -> None:
         raise UserError(message)
 
 
+def flag(name: str) -> str:
+    """A setting as the user types it."""
+    return "--" + name.replace("_", "-")
+
+
+def first_few(items: list[str], count: int) -> str:
+    rest = [f"and {len(items) - count} more"] if len(items) > count else []
+    return "; ".join(items[:count] + rest)
+
+
 def describe(error: BaseException, heading: str = "") -> tuple[int, str]:
     """The exit status, and what to tell the user."""
     if isinstance(error, UserError):

@@ -27,11 +27,12 @@ from precision.adamw import AdamW, learning_rate
 from run.build import build, make_scaler
 from run.checkpoints import Checkpoints, open_checkpoints
 from run.feed import feed, open_data
+from run.flags import read_flags
 from run.launch import exit_with, find_place, join, start_ranks
 from run.log import Log
 from run.monitors import Monitors
 from run.oom import explain_out_of_memory
-from run.parse import configure, read_flags
+from run.parse import configure
 from run.resolve import choose_tokenizer, resolve
 from run.sample import show_sample
 from run.settings import Settings

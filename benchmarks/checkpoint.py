@@ -28,7 +28,7 @@ from ckpt.read import Checkpoint
 from ckpt.saver import Saver
 from parallel.collectives import Group
 from run.checkpoints import Checkpoints
-from run.parse import read_flags
+from run.flags import read_flags
 
 SAVE_AT, STEPS = 8, 26
 

@@ -22,7 +22,8 @@ from parallel.grid import make_grid
 from precision.adamw import AdamW
 from run.build import build
 from run.feed import feed, open_data
-from run.parse import load, read_flags
+from run.flags import read_flags
+from run.parse import load
 from tools.plan import GIB, costs_of
 
 

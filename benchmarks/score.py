@@ -13,9 +13,10 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from run.build import hold, make_model
+from run.flags import read_flags
 from run.inference import NOT_TRAINING
 from run.launch import Place, join
-from run.parse import load, read_flags
+from run.parse import load
 from run.resolve import resolve
 from run.scoring import score
 

@@ -7,7 +7,7 @@ import torch
 
 from ckpt.foreign.arc import unscaled_frequencies
 from ckpt.foreign.source import Source
-from errors import UserError
+from errors import UserError, first_few
 from run.build import whole_shapes
 from run.settings import Settings
 
@@ -35,12 +35,10 @@ def check_fit(source: Source, s: Settings, tokenizer: str) -> tuple[set[str], li
 
     refused = {"raise_all": needed + spare, "raise_unexpected": needed, "log_all": []}[s.dist_ckpt_load_strictness]
     if refused:
-        if len(refused) > LISTED:
-            refused = [*refused[:LISTED], f"and {len(refused) - LISTED} more"]
         aim, strictness = ("train from what fits", "log_all") if needed else ("leave these out", "raise_unexpected")
         raise UserError(
-            f"{source.path} does not fit the model: {'; '.join(refused)}. Check the model's settings; or, to {aim}, "
-            f"add --dist-ckpt-load-strictness {strictness}"
+            f"{source.path} does not fit the model: {first_few(refused, LISTED)}. Check the model's settings; or, "
+            f"to {aim}, add --dist-ckpt-load-strictness {strictness}"
         )
     if source.settings.get("fp8_hyena_projection") and (s.fp8 or not s.fp8_hyena_projection):
         spare.append("these weights need --fp8-hyena-projection, and may predict poorly in another precision")

@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from data.tokenizer import Tokenizer
-from errors import UserError, require
+from errors import UserError, flag, require
 from model.decoder import Decoder
 from parallel.grid import Grid
 from run.build import hold, make_model
 from run.fit import check_fit
+from run.flags import read_flags
 from run.launch import Place, join
-from run.nemo import flag
-from run.parse import HINTS, configure, convert, read_flags
+from run.parse import HINTS, configure, convert
 from run.resolve import choose_tokenizer, resolve
 from run.settings import Settings
 from run.state import load_weights

@@ -4,10 +4,9 @@ import math
 
 from ckpt import directory
 from ckpt.index import read_index
-from errors import require
+from errors import flag, require
 from model import flops
 from parallel.schedule import balance
-from run.parse import flag
 from run.settings import Settings
 
 DEFAULT_BATCH = 24

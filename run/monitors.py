@@ -12,7 +12,7 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
-from errors import require
+from errors import first_few, require
 from parallel.data import DataParallel
 from parallel.shard import shard_of
 from run.build import whole_shapes
@@ -58,8 +58,7 @@ class Monitors:
         if s.debug_ddp_parity_freq and (stopping or s.due(step, s.debug_ddp_parity_freq)):
             with self.log.off_the_clock():
                 found = differing_copies(s, self.store)
-            listed = "; ".join(found[:10]) + (f"; and {len(found) - 10} more" if len(found) > 10 else "")
-            require(not found, f"copies differ after step {step}, which was not saved: {listed}")
+            require(not found, f"copies differ after step {step}, which was not saved: {first_few(found, 10)}")
             self.log.say(f"all copies of every parameter are equal after step {step}")
 
     def _start_capture(self) -> None:

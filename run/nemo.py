@@ -2,6 +2,7 @@
 
 import os
 
+from errors import flag
 from run.settings import Settings
 
 SHORT = {"dataset_config": ["-d"]}
@@ -27,10 +28,6 @@ NEEDS = {
     "wandb_group": "wandb_project",
     "wandb_job_type": "wandb_project",
 }
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def settle(s: Settings, options: list[str]) -> None:

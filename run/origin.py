@@ -14,12 +14,11 @@ from ckpt.foreign.nemo import refuse_run
 from ckpt.foreign.source import JOB_SETTINGS, Source
 from ckpt.read import Checkpoint
 from data.sources import parse_split
-from errors import UserError, require
+from errors import UserError, flag, require
 from model.lora import FineTuneSettings
 from model.settings import ModelSettings
 from run.build import whole_shapes
 from run.fit import check_fit
-from run.nemo import flag
 from run.settings import Settings
 from run.state import Progress, State
 

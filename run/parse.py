@@ -4,11 +4,9 @@ Flags and YAML values alike arrive as text and are converted by the field's type
 not mistaken for a boolean, whatever YAML's own rules say.
 """
 
-import argparse
 import difflib
 import math
 import os
-import shutil
 import typing
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -19,17 +17,14 @@ from ckpt import directory
 from ckpt.foreign.formats import open_source
 from ckpt.foreign.source import Source
 from data.yaml_file import read_yaml
-from errors import Parser, UserError, require
+from errors import UserError, flag, require
 from run import nemo
-from run.nemo import flag
-from run.settings import GROUPS, Settings
+from run.settings import Settings
 
 CONFIGS = Path(__file__).resolve().parent.parent / "configs"
 PRESETS = {path.stem.removeprefix("evo2-"): path for path in sorted(CONFIGS.glob("*.yaml"))}
 HINTS = typing.get_type_hints(Settings)
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-DESCRIPTION = """Train GPT, Llama or Evo2. With no arguments: a tiny model on Python's standard library.
-Flags beat --config, which beats --model-size, which beats the defaults below. To resume, run the same command again."""
 
 
 def load(given: Mapping[str, Any]) -> Settings:
@@ -136,7 +131,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"; did you mean {close[0]}?" if close else "; see --help"
 
 
-def _unwrap(hint: Any) -> tuple[Any, bool]:
+def unwrap(hint: Any) -> tuple[Any, bool]:
     """`int | None` -> (int, True)"""
     if get_origin(hint) in (UnionType, typing.Union):
         return next(arg for arg in get_args(hint) if arg is not NoneType), True
@@ -144,7 +139,7 @@ def _unwrap(hint: Any) -> tuple[Any, bool]:
 
 
 def convert(value: Any, hint: Any, name: str) -> Any:
-    kind, optional = _unwrap(hint)
+    kind, optional = unwrap(hint)
     if optional and (value is None or (isinstance(value, str) and value.lower() in ("", "~", "null", "none"))):
         return None
     if get_origin(kind) is list:
@@ -171,54 +166,3 @@ def convert(value: Any, hint: Any, name: str) -> Any:
         require(number % 1 == 0 and 0 <= number < 2**53, f"{name} is {text!r}, but must be a whole number, 0 or more")
     require(0 <= number < math.inf, f"{name} is {text!r}, but must be a number, 0 or more")
     return kind(number)
-
-
-class _Help(argparse.RawDescriptionHelpFormatter):
-    def __init__(self, prog: str) -> None:
-        super().__init__(prog, max_help_position=38, width=min(120, shutil.get_terminal_size((120, 0)).columns))
-
-    def _format_action_invocation(self, action: argparse.Action) -> str:
-        if isinstance(action, argparse.BooleanOptionalAction):
-            return "--[no-]" + action.option_strings[0][2:]
-        return super()._format_action_invocation(action)
-
-
-def read_flags(argv: list[str]) -> dict[str, Any]:
-    """The settings that the command line names, still as text."""
-    usage = "%(prog)s [--model-size NAME] [--config FILE] [--SETTING VALUE ...]"
-    parser = Parser(None, DESCRIPTION, usage=usage, formatter_class=_Help)
-    parser.argument_default = argparse.SUPPRESS
-    parser.add_argument("--model-size", metavar="NAME", help="a preset of configs/: " + ", ".join(PRESETS))
-    parser.add_argument("--config", metavar="FILE", help="a YAML file of settings, such as `hidden_size: 768`")
-    for title, group in GROUPS.items():
-        section = parser.add_argument_group(title)
-        for name, annotated in typing.get_type_hints(group, include_extras=True).items():
-            text, default = get_args(annotated)[1], getattr(Settings, name, None)
-            if isinstance(default, bool):
-                default = "on" if default else "off"
-            if default is not None:
-                text += f" (default: {default})"
-            spellings = [*nemo.SHORT.get(name, ()), flag(name)]
-            section.add_argument(*spellings, help=text.replace("%", "%%"), **_argument(HINTS[name]))
-    section = parser.add_argument_group("accepted for NeMo's sake, with no effect")
-    for name, reason in nemo.NO_EFFECT.items():
-        options: dict[str, Any] = {"choices": nemo.CHOICES[name]} if name in nemo.CHOICES else {"action": "store_true"}
-        section.add_argument(flag(name), help=reason, **options)
-
-    flags, unknown = parser.parse_known_args(argv)
-    if unknown:
-        known = map(flag, ["config", "model_size", *HINTS, *nemo.NO_EFFECT])
-        raise UserError(f"{unknown[0]} is not an option{suggestion(unknown[0].split('=')[0], known)}")
-    return vars(flags)
-
-
-def _argument(hint: Any) -> dict[str, Any]:
-    """How argparse is to read and show a setting of this type."""
-    kind, _ = _unwrap(hint)
-    if kind is bool:
-        return {"action": argparse.BooleanOptionalAction}
-    if get_origin(kind) is Literal:
-        return {"metavar": "|".join(get_args(kind))}
-    if get_origin(kind) is list:
-        return _argument(get_args(kind)[0]) | {"nargs": "+", "action": "extend"}
-    return {"metavar": {int: "N", float: "X"}.get(kind, "TEXT")}

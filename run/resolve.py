@@ -11,7 +11,7 @@ import torch
 from ckpt.foreign.source import Source
 from ckpt.index import reading
 from data.tokenizer import Tokenizer, load_tokenizer, tokenizer_from_json
-from errors import UserError, require
+from errors import UserError, flag, require
 from model.decoder import Decoder
 from model.lora import matches
 from model.settings import ModelSettings
@@ -19,7 +19,7 @@ from parallel.grid import Grid
 from precision import engine
 from run.layout import require_divisor, resolve_layout
 from run.nccl import nccl_options
-from run.parse import flag, path_of_weights
+from run.parse import path_of_weights
 from run.settings import MonitorSettings, Settings
 
 MAY_BE_ZERO = {

@@ -21,9 +21,10 @@ from xml.etree import ElementTree
 import pytest
 from harness import ROOT, on_ranks
 
-from errors import Parser
+from errors import Parser, flag
 from parallel.schedule import simulate
-from run.parse import flag, load, read_flags
+from run.flags import read_flags
+from run.parse import load
 from run.settings import GROUPS, Settings
 from tools.__main__ import VERBS
 

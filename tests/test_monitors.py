@@ -14,8 +14,9 @@ from harness import EVO2, GPT, LLAMA, observe, on_ranks, read_metrics, spelled_o
 
 import train
 from errors import UserError
+from run.flags import read_flags
 from run.monitors import differing_copies, parameter_table
-from run.parse import load, read_flags
+from run.parse import load
 from run.resolve import resolve
 
 QUICK = LLAMA | {"mock_data": True, "num_layers": 1, "max_steps": 5}

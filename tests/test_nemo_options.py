@@ -18,7 +18,8 @@ from test_precision import emulated
 import train
 from errors import UserError
 from run.build import count_parameters
-from run.parse import load, read_flags
+from run.flags import read_flags
+from run.parse import load
 
 EVO2_SCRIPT = """-d --dataset-config --mock-data --dataset-dir --experiment-dir --num-nodes --devices
 --tensor-parallel-size --pipeline-model-parallel-size --context-parallel-size --sequence-parallel --seq-length

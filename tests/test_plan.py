@@ -6,7 +6,8 @@ import pytest
 from harness import LLAMA, ROOT, observe, spelled_out, start
 
 from errors import UserError
-from run.parse import load, read_flags
+from run.flags import read_flags
+from run.parse import load
 from tools.plan import GIB, HEADROOM, alternatives, costs_of, main, peak
 
 MEASURED = re.findall(r"\| `(--model-size.*)` \| ([\d.]+) \| ([\d.]+) \|", (ROOT / "docs" / "planning.md").read_text())

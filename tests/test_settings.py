@@ -6,9 +6,10 @@ import yaml
 from harness import ROOT
 
 from errors import UserError
+from run.flags import read_flags
 from run.layout import chunk_sizes
 from run.nccl import nccl_options
-from run.parse import HINTS, load, read_flags
+from run.parse import HINTS, load
 from run.resolve import resolve
 
 

@@ -23,7 +23,8 @@ from ckpt.write import RankFile
 from errors import Parser, require
 from model.settings import ModelSettings
 from run.fit import check_fit
-from run.parse import configure, read_flags
+from run.flags import read_flags
+from run.parse import configure
 from run.resolve import choose_tokenizer, resolve
 from run.settings import Settings
 from run.state import Progress

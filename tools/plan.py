@@ -11,12 +11,12 @@ from dataclasses import replace
 from itertools import product
 
 from data.tokenizer import load_tokenizer
-from errors import Parser, UserError
+from errors import Parser, UserError, flag
 from parallel.schedule import simulate
 from run.build import count_parameters, training_flops, whole_shapes
 from run.costs import Costs
-from run.nemo import flag
-from run.parse import convert, load, read_flags
+from run.flags import read_flags
+from run.parse import convert, load
 from run.resolve import resolve
 from run.settings import Settings
 

@@ -24,7 +24,7 @@ from data.records import file_format
 from data.settings import DataSettings
 from data.sources import SPLITS, parse_split, require_file
 from data.tokenizer import load_tokenizer
-from errors import Parser, UserError, require
+from errors import Parser, UserError, flag, require
 
 FASTA_OPTIONS = (
     "random_reverse_complement",
@@ -75,10 +75,6 @@ def parse_options(argv: list[str]) -> argparse.Namespace:
         f"--output {options.output} names a folder; add a name for the files, as in out/genomes",
     )
     return options
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def given(options: argparse.Namespace, kind: Any) -> dict[str, Any]:
