@@ -13,12 +13,13 @@ along the first and all-reduced along the second, each rank updates its shard, a
 Cost per rank and step, for gradients of G bytes, weights of W bytes, m micro-batches and f = (p-1)/p:
     none  2fG        optimizer  f(G + W)        grad  f(mG + W)        full  fm(G + 2W)
 Hybrid costs `full` within a node plus `none`, on G/shards, between nodes. Recompute gathers transient weights a
-third time. Only a block's own matrices are ever transient: vectors and a tied embedding cost as under `optimizer`.
+third time, except for the layer that goes backward straight after it. Only a block's own matrices are ever
+transient: vectors and a tied embedding cost as under `optimizer`.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby, zip_longest
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -104,9 +105,9 @@ class DataParallel:
             bucket.weight_shard.copy_(bucket.master)
             bucket.mark_stale()
 
-    def visit(self, blocks: Sequence[nn.Module]) -> Iterator[nn.Module]:
-        """Yield each block with its weights in place, while those of the next are on their way."""
-        for block, following in zip_longest(blocks, blocks[1:]):
+    def visit(self, blocks: Sequence[nn.Module], then: nn.Module | None = None) -> Iterator[nn.Module]:
+        """Yield each block with its weights in place, while those of the next, or of `then`, are on their way."""
+        for block, following in zip(blocks, [*blocks[1:], then]):
             needed = [bucket.gather_weights() for bucket in self.of_block[None] + self.of_block[block]]
             if self.settings.overlap_param_gather:
                 for bucket in self.of_block[following]:
@@ -114,8 +115,9 @@ class DataParallel:
             for pending in needed:
                 pending.wait()
             yield block
-            for bucket in self.of_block[block]:
-                bucket.release_weights()
+            if block is not following:
+                for bucket in self.of_block[block]:
+                    bucket.release_weights()
 
     # Gradients
 
@@ -130,17 +132,19 @@ class DataParallel:
 
     def reduce(self, block: nn.Module | None, last: bool) -> None:
         """A micro-batch has added its gradients to `block`. Send them on, while the next block works."""
-        self._finish_previous_block()
+        self._finish_shard_sums()
         for bucket in self.of_block[block]:
             if bucket.trainable and (last or bucket.transient_grads):  # gradients that stay can wait for the last
                 bucket.start_shard_sum(self.wire)
                 self.in_flight.append((bucket, last))
+        if self.grid.shards.size == 1 or not self.settings.overlap_grad_reduce:  # no reason to wait for the next block
+            self._finish_shard_sums()
         if not self.settings.overlap_grad_reduce:
-            self._finish_previous_block()
             for bucket in self.of_block[block]:
                 bucket.finish_replica_sum()
 
-    def _finish_previous_block(self) -> None:
+    def _finish_shard_sums(self) -> None:
+        """Those that are in flight. The sums over replicas follow."""
         for bucket, last in self.in_flight:
             bucket.finish_shard_sum()
             if last:
@@ -150,7 +154,7 @@ class DataParallel:
     def finish_grads(self) -> None:
         """After this, each `grad_shard` holds the gradient of the whole global batch."""
         self.reduce(None, last=True)
-        self._finish_previous_block()
+        self._finish_shard_sums()
         for bucket in self.trainable:
             bucket.finish_replica_sum()
             # TP ranks, and the stages that tie an embedding, hold copies of some parameters too.

@@ -9,7 +9,7 @@ of the pp*v - 1 boundaries between chunks once forward and once backward.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import chain, takewhile
+from itertools import chain, takewhile, zip_longest
 from typing import Protocol
 
 import torch
@@ -31,8 +31,9 @@ class MicroBatch(Protocol):
 
 @dataclass
 class Kept:
-    """What a segment's forward pass leaves: its tape, or the input from which to redo that, or neither."""
+    """A segment, and what its forward pass leaves: its tape, or the input from which to redo that, or neither."""
 
+    blocks: list[nn.Module]
     tape: Tape | None = None
     input: Stream | None = None
 
@@ -107,36 +108,26 @@ class Pipeline:
         return loss
 
     def _forward(self, chunk: int, batch: MicroBatch, stream: Stream, training: bool) -> tuple[Stream, list[Kept]]:
-        kept = [Kept() for _ in self.chunks[chunk]]
-        for index, blocks in enumerate(self.chunks[chunk]):
-            # The model's last segment is about to go backward, so recomputing it would save nothing.
-            final = self.head is not None and blocks is self.chunks[max(self.chunks)][-1]
+        kept = [Kept(blocks) for blocks in self.chunks[chunk]]
+        head = self.head if chunk == max(self.chunks) else None
+        for index, (segment, following) in enumerate(zip_longest(kept, kept[1:])):
+            final = head and not following  # it is about to go backward, so recomputing it would save nothing
             if training and (final or not self.recompute):
-                kept[index].tape = {}
+                segment.tape = {}
             elif training and index % self.keep_every == 0:
-                kept[index].input = stream
-            stream = self._run_blocks(blocks, batch, stream, kept[index].tape)
+                segment.input = stream
+            stream = self._run_segment(segment, batch, stream, then=following.blocks[0] if following else head)
         return stream, kept
 
-    def _pop_tape(self, chunk: int, batch: MicroBatch, kept: list[Kept]) -> Tape:
-        """That of the last segment in `kept`. If it has none, go forward again from the last input that was kept."""
-        if kept[-1].tape is None:
-            start = max(index for index, segment in enumerate(kept) if segment.input is not None)
-            kept[-1].tape, stream = {}, kept[start].input or []
-            for blocks, segment in zip(self.chunks[chunk][start:], kept[start:]):
-                segment.input = stream
-                stream = self._run_blocks(blocks, batch, stream, segment.tape)
-        return kept.pop().tape or {}
-
-    def _run_blocks(self, blocks: list[nn.Module], batch: MicroBatch, stream: Stream, tape: Tape | None) -> Stream:
-        for block in self.store.visit(blocks):
-            if tape is None or block in self.inert:
+    def _run_segment(self, segment: Kept, batch: MicroBatch, stream: Stream, then: nn.Module | None) -> Stream:
+        for block in self.store.visit(segment.blocks, then):
+            if segment.tape is None or block in self.inert:
                 with torch.no_grad():
                     stream = block(batch, *stream)
             else:
-                tape[block] = Record()
-                batch.deferred = tape[block].deferred if self.split_backward else None
-                stream = tape[block].forward(block, batch, stream)
+                record = segment.tape[block] = Record()
+                batch.deferred = record.deferred if self.split_backward else None
+                stream = record.forward(block, batch, stream)
         return stream
 
     def _head(
@@ -156,11 +147,12 @@ class Pipeline:
     ) -> tuple[Stream, PutOff]:
         """Return the gradient of the chunk's input, and the weight gradients that were put off."""
         put_off: PutOff = []
-        for blocks in reversed(self.chunks[chunk]):
-            if blocks[-1] in self.inert:
-                return [], put_off
-            tape = self._pop_tape(chunk, batch, kept)
-            for block in self.store.visit([block for block in reversed(blocks) if block not in self.inert]):
+        while kept and kept[-1].blocks[-1] not in self.inert:
+            if kept[-1].tape is None:
+                self._recompute(self._to_redo(kept), batch)
+            tape = kept.pop().tape or {}
+            then = next((segment.blocks[0] for segment in self._to_redo(kept)), None)
+            for block in self.store.visit(list(reversed(tape)), then):
                 record = tape.pop(block)
                 if self.split_backward:
                     grads = record.backward(grads)
@@ -169,7 +161,21 @@ class Pipeline:
                     self.store.open_grads(block)
                     grads = record.backward(grads)
                     self.store.reduce(block, last)
-        return grads, put_off
+        return grads if chunk else [], put_off  # no stage waits for chunk 0's, so it would pile up
+
+    def _to_redo(self, kept: list[Kept]) -> list[Kept]:
+        """The segments that must go forward again before the last can go backward: all since an input was kept."""
+        if not kept or kept[-1].tape is not None or kept[-1].blocks[-1] in self.inert:
+            return []
+        return kept[max(index for index, segment in enumerate(kept) if segment.input is not None) :]
+
+    def _recompute(self, segments: list[Kept], batch: MicroBatch) -> None:
+        """Give the last segment a tape, and the others their inputs."""
+        stream, segments[-1].tape = segments[0].input or [], {}
+        for segment, following in zip_longest(segments, segments[1:]):
+            segment.input = stream
+            then = following.blocks[0] if following else segment.blocks[-1]  # where the backward pass will start
+            stream = self._run_segment(segment, batch, stream, then)
 
     def _weight_grads(self, put_off: PutOff, last: bool) -> None:
         for block, deferred in put_off:

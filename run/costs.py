@@ -192,7 +192,10 @@ class Costs:
             grads *= m
         if self.transient_weights:  # gathered for each pass; the head goes forward and backward in one
             head = own[-1].weights if stage == self.pp - 1 else 0
-            weights = m * ((2 + self.repeats) * (weights - head) + head)
+            size = self.s.segment_size  # a recomputed segment's last layer keeps its weights for going backward
+            turning = [i for chunk in self._chunks(stage) for i in chunk[size - 1 :: size]] if size else []
+            spared = sum(self.blocks[1 + i][0].weights for i in turning)
+            weights = m * ((2 + self.repeats) * (weights - head) + head - spared)
         over_shards = self.wire * (grads + staying.grads) + weights + staying.weights
         over_replicas = 2 * self.wire * (matrices + staying).grads / self.shards
         return over_shards * (1 - 1 / self.shards) + over_replicas * (1 - 1 / self.replicas)
