@@ -43,12 +43,12 @@ FUTILE_STEPS = 10  # fp16 gives up after so many overflows in a row at its lowes
 
 
 def train(s: Settings, grid: Grid, tokenizer: Tokenizer, checkpoints: Checkpoints, stop: Stop) -> None:
-    progress = checkpoints.progress
-    corpus = open_data(s, tokenizer, progress.segments, progress.validation_samples)
+    progress = checkpoints.origin.progress  # the steps and samples done so far
+    corpus = open_data(s, tokenizer, progress)
     store, pipeline, fp8 = build(s, grid)  # who holds this rank's parameters, and who runs its layers
     optimizer, scaler = AdamW(store.trainable, s, triton=s.kernels == "triton"), make_scaler(s)
-    origin = checkpoints.restore(State(store, optimizer, scaler, fp8), corpus)
-    log = Log(s, grid, progress.step, corpus.summary, origin)
+    notes = checkpoints.restore(State(store, optimizer, scaler, fp8), corpus)
+    log = Log(s, grid, progress.step, corpus.summary, notes)
     monitors = Monitors(s, store, log, progress.step)
 
     steps = range(progress.step, s.last_step)
@@ -87,12 +87,12 @@ def train(s: Settings, grid: Grid, tokenizer: Tokenizer, checkpoints: Checkpoint
                 with log.off_the_clock():
                     hurry = partial(stop.urgent, checkpoints.seconds_per_save)
                     metrics |= validate(s, grid, pipeline, corpus.validation, hurry)
-            progress.advance(s.batch, metrics.get("val_loss"))
+            progress.advance(s.global_batch, metrics.get("val_loss"))
             log.step(step, metrics)
             reason = stop.reason(step, checkpoints.seconds_per_save)
             monitors.after_step(step, stopping=bool(reason))
             if reason or s.due(step, s.save_interval or s.validation_interval):
-                checkpoints.save()
+                checkpoints.save(progress)
             if reason and step < s.max_steps:
                 log.say(f"stopping after step {step} for {reason}")
                 break

@@ -29,6 +29,7 @@ from ckpt.saver import Saver
 from parallel.collectives import Group
 from run.checkpoints import Checkpoints
 from run.flags import read_flags
+from run.state import Progress
 
 SAVE_AT, STEPS = 8, 26
 
@@ -52,10 +53,10 @@ def during_training(folder: Path, flags: list[str]) -> tuple[dict, Checkpoints]:
     ends, saving, seen = [], [], []
     save, log_step = Checkpoints.save, train.Log.step
 
-    def save_once(checkpoints: Checkpoints) -> None:
+    def save_once(checkpoints: Checkpoints, progress: Progress) -> None:
         if not seen:
             seen.append(checkpoints)
-            save(checkpoints)
+            save(checkpoints, progress)
 
     def note(*arguments: object) -> None:
         ends.append(time.perf_counter())

@@ -24,6 +24,7 @@ from run.build import build
 from run.feed import feed, open_data
 from run.flags import read_flags
 from run.parse import load
+from run.state import Progress
 from tools.plan import GIB, costs_of
 
 
@@ -39,7 +40,7 @@ def main() -> None:
     store, pipeline, _ = build(s, grid)
     optimizer, samples = (
         AdamW(store.trainable, s, s.kernels == "triton"),
-        open_data(s, ByteTokenizer(), [s.batch], 0).train,
+        open_data(s, ByteTokenizer(), Progress(segments=[s.global_batch])).train,
     )
     ((batches, count),) = feed(samples, 0, range(1), s, grid, training=True)
     torch.cuda.reset_peak_memory_stats()

@@ -26,7 +26,7 @@ def main() -> None:
     record = torch.tensor(list(b"ACGT"))[torch.randint(4, (int(sys.argv[1]),))]
     with join(s, Place()) as grid:
         model = make_model(s, grid)
-        hold(model, s, grid).fill(lambda name, shard: shard.initial_value(name, s.seed, grid.device))
+        hold(model, s, grid).fill(lambda name, spec: spec.initial_value(name, s.seed, grid.device))
         start = time.perf_counter()
         ((per_token, _),) = score(model, [record])
         seconds = round(time.perf_counter() - start, 1)

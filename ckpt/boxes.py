@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import product
 
-from parallel.shard import Box
+from parallel.spec import Box
 
 MOST_AXES = 8  # a box has 2^axes corners
 

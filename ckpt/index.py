@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ckpt.boxes import whole_box
 from errors import UserError, require
-from parallel.shard import Box
+from parallel.spec import Box
 
 VERSION = 1
 INDEX = "index.json"

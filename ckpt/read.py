@@ -20,7 +20,7 @@ from torch import Tensor
 from ckpt.boxes import MOST_AXES, box_at, overlap, tiles, volume, whole_box, within
 from ckpt.index import DTYPES, INDEX, STORAGE, THREADS, Slice, advice, read_index, reading
 from errors import require
-from parallel.shard import Box
+from parallel.spec import Box
 
 
 class Checkpoint:

@@ -87,12 +87,8 @@ class RankFile:
 
         slices = []
         for piece, crc in zip(self.slices, sums):
-            stored: dict[str, Any] = {
-                "file": path.name,
-                "key": _key(piece),
-                "offset": [side.start for side in piece.box],
-            }
-            stored |= {"shape": piece.values.shape, "crc32": crc}
+            at = [side.start for side in piece.box]
+            stored = {"file": path.name, "key": _key(piece), "offset": at, "shape": piece.values.shape, "crc32": crc}
             slices.append((piece.name, piece.shape, DTYPE_NAMES[piece.values.dtype], stored))
         about = {"size": self.size, "header_size": len(self.header), "header_crc32": zlib.crc32(self.header)}
         return {"files": {path.name: about}, "slices": slices}

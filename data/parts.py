@@ -19,7 +19,7 @@ from data.indexed import Sequences, map_file, read_pair
 from data.prepare import read_stretches, split_by_tokens, tokenize, write_pair
 from data.records import file_format
 from data.settings import DataSettings
-from data.sources import SPLITS, Source, parse_data_path, parse_split, read_blend
+from data.sources import SPLITS, DataSource, parse_data_path, parse_split, read_blend
 from data.tokenizer import Tokenizer
 from errors import require
 
@@ -61,13 +61,13 @@ def describe(paths: Sequence[Path]) -> str:
     return str(paths[0]) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
 
 
-def open_pair(source: Source, shares: list[float]) -> list[Part]:
+def open_pair(source: DataSource, shares: list[float]) -> list[Part]:
     file = read_pair(source.paths[0])
     content = digest(file.tokens if file.tokens.nbytes <= 2**24 else excerpt(file.tokens, 64))
     return [Part(run, source.weight, frozenset(["tokens"]), content) for run in file.split(shares)]
 
 
-def open_raw(source: Source, shares: list[float], settings: DataSettings, tokenizer: Tokenizer) -> list[Part]:
+def open_raw(source: DataSource, shares: list[float], settings: DataSettings, tokenizer: Tokenizer) -> list[Part]:
     def build(folder: Path) -> None:
         records = tokenize(source.paths, tokenizer, settings.json_key, folder / "records")
         for split, spans in zip(SPLITS, split_by_tokens(records, shares)):

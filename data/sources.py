@@ -14,7 +14,7 @@ HALVES = (".bin", ".idx")
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     """One component of a blend: a .bin/.idx prefix, or raw files that are read one after another."""
 
     paths: tuple[Path, ...]
@@ -31,7 +31,7 @@ def parse_split(text: str) -> list[float]:
     return [share / total for share in shares]
 
 
-def parse_data_path(words: list[str]) -> list[Source]:
+def parse_data_path(words: list[str]) -> list[DataSource]:
     """`PATH PATH ...` or `WEIGHT PATH WEIGHT PATH ...`. Raw files without weights form a single source."""
     require(words, "--data-path is empty; name a file")
     if len(words) % 2 == 0 and all(re.fullmatch(r"[-+]?[\d.]+([eE][-+]?\d+)?", word) for word in words[::2]):
@@ -41,17 +41,17 @@ def parse_data_path(words: list[str]) -> list[Source]:
     twins = {word[:-3] + "bin" for word in words if word.endswith(".idx")}  # `PREFIX.*` names each pair twice
     sources = [locate(word, None) for word in words if word not in twins]
     raw = tuple(source.paths[0] for source in sources if source.raw)
-    return [source for source in sources if not source.raw] + ([Source(raw, True, None)] if raw else [])
+    return [source for source in sources if not source.raw] + ([DataSource(raw, True, None)] if raw else [])
 
 
-def locate(word: str, weight: float | None) -> Source:
+def locate(word: str, weight: float | None) -> DataSource:
     path = Path(os.path.expanduser(word))
     if os.path.isfile(path) and path.suffix not in HALVES:
-        return Source((path,), True, weight)
+        return DataSource((path,), True, weight)
     if not any(os.path.exists(f"{path}{half}") for half in HALVES):
         require(not os.path.isdir(path), f"--data-path: {word} is a folder; name the files in it, as in {path}/*")
         require(os.path.exists(path), f"--data-path: {word} is neither a file nor the prefix of a .bin/.idx pair")
-    return Source((token_prefix(path, "--data-path"),), False, weight)
+    return DataSource((token_prefix(path, "--data-path"),), False, weight)
 
 
 def token_prefix(path: Path, where: str) -> Path:
@@ -62,7 +62,7 @@ def token_prefix(path: Path, where: str) -> Path:
     return prefix
 
 
-def read_blend(path: str, folder: str | None) -> list[list[Source]]:
+def read_blend(path: str, folder: str | None) -> list[list[DataSource]]:
     """The sources of each split, with weights that add up to 1."""
     keys = ["dataset_prefix", "dataset_split", "dataset_weight"]
     entries = read_yaml(path)
@@ -82,7 +82,7 @@ def read_blend(path: str, folder: str | None) -> list[list[Source]]:
     blend = []
     for members in splits.values():
         total = math.fsum(weight for _, weight in members)
-        blend.append([Source((prefix,), False, weight / total) for prefix, weight in members])
+        blend.append([DataSource((prefix,), False, weight / total) for prefix, weight in members])
     return blend
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model.cache import Cache
-from parallel.shard import seed_of
+from parallel.spec import seed_of
 from parallel.tape import Deferred
 
 
@@ -36,12 +36,12 @@ NO_DROPOUT = Dropout()
 class MicroBatch:
     tokens: Tensor  # [B, L]
     labels: Tensor  # [B, L]
-    weights: Tensor  # [B, L], of each token's cross-entropy
+    loss_weights: Tensor  # [B, L], of each token's cross-entropy
     positions: Tensor | None  # [B, L]; None: each token's index in its sequence
     documents: list[list[int]] | None  # per row, where in the whole sequence attention starts afresh
     offset: int  # where this rank's piece starts in the whole sequence
     stream_format: tuple[tuple[int, int], torch.dtype]  # shape and dtype of this rank's residual stream
-    place: tuple[int, ...] | None = None  # seed, step, micro-batch and piece; None: no dropout
+    dropout_key: tuple[int, ...] | None = None  # seed, step, micro-batch and piece; None: no dropout
     deferred: Deferred | None = None
     cache: Cache | None = None  # outside training: the tokens before `offset`
 
@@ -50,4 +50,4 @@ class MicroBatch:
         return torch.empty(shape, dtype=dtype, device=self.tokens.device)
 
     def dropout(self, rate: float, *site: int | str) -> Dropout:
-        return Dropout(rate, seed_of(*self.place, *site)) if rate and self.place else NO_DROPOUT
+        return Dropout(rate, seed_of(*self.dropout_key, *site)) if rate and self.dropout_key else NO_DROPOUT

@@ -36,10 +36,10 @@ def causal_attention(
     if documents is None:
         return _suffix(q, k[:, :end], v[:, :end], dropout)
 
-    # A segment is a document that has queries here, cut off after the last of them.
+    # A span is a document that has queries here, cut off after the last of them.
     starts = [[max(s for s in row if s <= offset), *(s for s in row if offset < s < end)] for row in documents]
-    segments = [segment for row in starts for segment in pairwise([*row, end])]
-    q_lengths, k_lengths = [b - max(a, offset) for a, b in segments], [b - a for a, b in segments]
+    spans = [span for row in starts for span in pairwise([*row, end])]
+    q_lengths, k_lengths = [b - max(a, offset) for a, b in spans], [b - a for a, b in spans]
     k, v = (torch.cat([x[row[0] : end] for x, row in zip(whole, starts)]) for whole in (k, v))  # [keys, groups, e]
     queries = q.flatten(0, 1)
     if _has_flash(q):

@@ -3,7 +3,8 @@
     x += dropout(mixer(norm(x)))        mixer: * attention, or S, D, H Hyena
     x += dropout(mlp(norm(x)))
 
-A rank builds only the layers of its own pipeline stage, and of those only its TP slices.
+A rank builds only the layers of its own pipeline stage, and of those only its TP slices. `Decoder` has no `forward`:
+parallel/pipeline.py runs its blocks for training, and model/sampling.py for inference.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,7 +24,7 @@ from model.rotary import Rotary
 from model.runtime import Runtime
 from model.settings import ModelSettings
 from parallel.grid import Grid
-from parallel.shard import shard_of
+from parallel.spec import spec_of
 from parallel.tensor import TensorParallel
 from precision.policy import Policy
 
@@ -40,11 +41,12 @@ class Layer(nn.Module):
         self.mlp_norm, self.mlp = Norm(settings, runtime), MLP(settings, index, runtime)
         self.add, self.ends_segment = runtime.kernels.add if runtime.kernels else add, False
 
-    def forward(self, batch: MicroBatch, x: Tensor, branch: Tensor | None = None) -> tuple[Tensor, ...]:
+    def forward(self, batch: MicroBatch, x: Tensor, earlier_mlp: Tensor | None = None) -> tuple[Tensor, ...]:
         def dropout(name: str, layer: int) -> Dropout:
             return batch.dropout(self.dropout, name, layer, self.token_rank)
 
-        x, n = self.mixer_norm(x, branch, dropout("mlp", self.index - 1))  # [T/tp or T, d]
+        # A norm first adds the branch before it to x. This one's is the MLP of the layer before.
+        x, n = self.mixer_norm(x, earlier_mlp, dropout("mlp", self.index - 1))  # [T/tp or T, d]
         branch = self.mixer(batch, n)
         x, n = self.mlp_norm(x, branch, dropout("mixer", self.index))
         branch = self.mlp(batch, n)
@@ -92,17 +94,7 @@ class Decoder(nn.Module):
 
     def named(self) -> dict[str, nn.Parameter]:
         """This rank's parameters, under names that do not depend on the layout."""
-        return {"embedding.weight" if shard_of(p).tied else name: p for name, p in self.named_parameters()}
-
-    def forward(self, batch: MicroBatch, layer: int | None = None) -> tuple[Tensor, Tensor | None]:
-        """The residual stream at the end, and after `layer`. For one stage; training goes through the executor."""
-        stream: Sequence[Tensor] = ()
-        chosen = None
-        for index, block in enumerate(self.blocks()[:-1], start=-1):
-            stream = block(batch, *stream)
-            if index == layer:
-                chosen = sum(stream[1:], stream[0])
-        return stream[0], chosen
+        return {"embedding.weight" if spec_of(p).tied else name: p for name, p in self.named_parameters()}
 
 
 def segments(chunk_sizes: Sequence[int], segment_size: int) -> Iterator[tuple[int, range]]:

@@ -10,7 +10,7 @@ from model.batch import MicroBatch
 from model.linear import now_or_later
 from model.settings import ModelSettings
 from parallel.collectives import Group, Pair
-from parallel.shard import Shard, normal
+from parallel.spec import Spec, normal
 from parallel.tape import Deferred
 from parallel.tensor import TensorParallel
 from precision.policy import widen
@@ -20,9 +20,7 @@ ROW_MULTIPLE = 64  # rows per rank are padded to this for the matmul's sake; no 
 
 def vocabulary_matrix(settings: ModelSettings, tp: Group, tied: Group | None) -> nn.Parameter:
     shape, init = (settings.vocabulary, settings.hidden_size), normal(settings.input_std)
-    return Shard(
-        shape, init, tp, 0, multiple=ROW_MULTIPLE, tied=tied, partial=True, matrix=True, decay=True
-    ).parameter()
+    return Spec(shape, init, tp, 0, multiple=ROW_MULTIPLE, tied=tied, partial=True, matrix=True, decay=True).parameter()
 
 
 class Embedding(nn.Module):
@@ -32,10 +30,8 @@ class Embedding(nn.Module):
         self.positions = None
         if settings.position_embedding_type == "learned_absolute":
             shape = (settings.max_position_embeddings or settings.seq_length, settings.hidden_size)
-            shard = Shard(
-                shape, normal(settings.input_std), tp.group, partial=tp.sequence_parallel, matrix=True, decay=True
-            )
-            self.positions = shard.parameter()
+            init, partial = normal(settings.input_std), tp.sequence_parallel
+            self.positions = Spec(shape, init, tp.group, partial=partial, matrix=True, decay=True).parameter()
 
     def forward(self, batch: MicroBatch) -> tuple[Tensor]:
         tp, (_, residual) = self.tp, batch.stream_format

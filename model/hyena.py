@@ -12,15 +12,16 @@ from torch import Tensor, nn
 
 from model.batch import MicroBatch
 from model.kernels import reference
+from model.kernels.reference import HALO
 from model.linear import ColumnLinear, RowLinear
 from model.runtime import Runtime
 from model.settings import ModelSettings
 from parallel.context import relay
-from parallel.shard import Init, Shard, constant, normal, uniform
+from parallel.spec import Init, Spec, constant, normal, uniform
 from precision.rounded import RoundedMatmuls
 
 SHORT_TAPS, MEDIUM_TAPS, MODES = 7, 128, 16
-MEMORY = {"S": SHORT_TAPS - 1, "D": MEDIUM_TAPS - 1, "H": MODES}  # what a channel carries, beside the featurizer's 6
+STATE = {"S": HALO + SHORT_TAPS - 1, "D": HALO + MEDIUM_TAPS - 1, "H": HALO + MODES}  # what a channel remembers
 
 
 class Hyena(nn.Module):
@@ -30,7 +31,7 @@ class Hyena(nn.Module):
         self.kind, self.cp, self.group_width, self.kernels = kind, runtime.cp, d // groups, runtime.kernels or reference
 
         def per_channel(init: Init, *shape: int, decay: bool = False, trainable: bool = True) -> nn.Parameter:
-            return Shard(shape, init, tp.group, axis=0, decay=decay).parameter(trainable)
+            return Spec(shape, init, tp.group, axis=0, decay=decay).parameter(trainable)
 
         self.project = ColumnLinear(d, 3 * d, settings.input_std, tp, channels_first=True)
         if settings.fp8_hyena_projection:
@@ -55,7 +56,7 @@ class Hyena(nn.Module):
         if batch.cache:
             y, batch.cache.states[self] = self.operator(projected, batch.cache.states.get(self))
         else:
-            state_shape = (len(projected) // 3, len(batch.tokens), 6 + MEMORY[self.kind])
+            state_shape = (len(projected) // 3, len(batch.tokens), STATE[self.kind])
             y = relay(self.operator, projected, lambda: self.featurizer.new_empty(state_shape), self.cp)
         return self.out(y.flatten(1).T, batch.deferred)  # y: [d/tp, B, L]
 

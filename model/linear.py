@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parallel.shard import Shard, constant, normal
+from parallel.spec import Spec, constant, normal
 from parallel.tape import Deferred
 from parallel.tensor import TensorParallel
 from precision.matmul import Matmuls, Operand, accumulate_bias
@@ -61,8 +61,8 @@ class Linear(nn.Module):
     ) -> None:
         super().__init__()
         self.tp, self.channels_first, self.matmuls = tp, channels_first, Matmuls()
-        matrix = Shard((outputs, inputs), normal(std), tp.group, self.axis, parts, matrix=True, decay=True)
-        vector = Shard((outputs,), constant(0), tp.group, 0 if self.axis == 0 else None, parts)
+        matrix = Spec((outputs, inputs), normal(std), tp.group, self.axis, parts, matrix=True, decay=True)
+        vector = Spec((outputs,), constant(0), tp.group, 0 if self.axis == 0 else None, parts)
         self.weight, self.bias = matrix.parameter(), vector.parameter() if bias else None
 
     def forward(self, x: Tensor, deferred: Deferred | None = None) -> Tensor:

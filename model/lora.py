@@ -14,7 +14,7 @@ from typing import Annotated
 from torch import Tensor, nn
 
 from model.linear import Linear
-from parallel.shard import constant, shard_of, uniform
+from parallel.spec import constant, spec_of, uniform
 from precision.matmul import Matmuls, Operand, accumulate
 
 
@@ -40,7 +40,7 @@ def add_adapters(model: nn.Module, settings: FineTuneSettings) -> None:
     model.requires_grad_(False)
     for name, linear in list(model.named_modules()):
         if isinstance(linear, Linear) and matches(name, settings.lora_targets or ["*"]):
-            cut = shard_of(linear.weight)
+            cut = spec_of(linear.weight)
             copied = replace(cut, axis=None, parts=1, partial=True)
             (outputs, inputs), (like_a, like_b) = cut.shape, (copied, cut) if cut.axis == 0 else (cut, copied)
             linear.lora_a = replace(like_a, shape=(settings.lora_dim, inputs), init=uniform(inputs**-0.5)).parameter()

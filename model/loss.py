@@ -17,7 +17,7 @@ from model.norm import Norm
 from model.runtime import Runtime
 from model.settings import ModelSettings
 from parallel.collectives import Group
-from parallel.shard import Shard, constant
+from parallel.spec import Spec, constant
 from precision.matmul import accumulate, accumulate_bias, matmul
 from precision.policy import widen
 
@@ -31,14 +31,14 @@ class Head(nn.Module):
         tp, self.kernels = runtime.tp, runtime.kernels
         self.norm, self.weight, self.tp = Norm(settings, runtime), weight, tp
         self.cross_entropy = self.kernels.cross_entropy if self.kernels else cross_entropy
-        bias = Shard((settings.vocabulary,), constant(0), tp.group, 0, multiple=ROW_MULTIPLE)
+        bias = Spec((settings.vocabulary,), constant(0), tp.group, 0, multiple=ROW_MULTIPLE)
         self.bias = bias.parameter() if settings.add_bias_output else None
         self.first_row = tp.group.rank * len(weight)
         self.real_rows = settings.vocabulary - self.first_row  # rows past these are padding
 
     def forward(self, batch: MicroBatch, x: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Return the sum of weight * cross-entropy and, given a scale, that multiple of its gradient for x."""
-        labels, weights = batch.labels.flatten(), batch.weights.flatten()  # [T]
+        labels, weights = batch.labels.flatten(), batch.loss_weights.flatten()  # [T]
         if scale is None:
             losses, dx = self.losses(x, labels), None
         else:
@@ -65,10 +65,8 @@ class Head(nn.Module):
         return self.tp.group.all_gather(mine.T).wait()[: self.first_row + self.real_rows].T
 
     def _split(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        tokens, at_once = (
-            len(tensors[0]),
-            LOGITS_AT_ONCE[self.weight.device.type] // (1 if self.kernels else PLAIN_COST),
-        )
+        at_once = LOGITS_AT_ONCE[self.weight.device.type] // (1 if self.kernels else PLAIN_COST)
+        tokens = len(tensors[0])
         count = math.ceil(tokens * len(self.weight) / at_once)
         return zip(*(x.split(8 * math.ceil(tokens / count / 8)) for x in tensors))
 

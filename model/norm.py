@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from model.batch import NO_DROPOUT, Dropout
 from model.runtime import Runtime
 from model.settings import ModelSettings
-from parallel.shard import Shard, constant
+from parallel.spec import Spec, constant
 from precision.policy import widen
 
 
@@ -21,7 +21,7 @@ class Norm(nn.Module):
         self.add_norm = runtime.kernels.add_norm if runtime.kernels else add_norm
 
         def vector(value: float) -> nn.Parameter:  # with sequence parallelism, each copy sees only some tokens
-            return Shard((settings.hidden_size,), constant(value), tp.group, partial=tp.sequence_parallel).parameter()
+            return Spec((settings.hidden_size,), constant(value), tp.group, partial=tp.sequence_parallel).parameter()
 
         self.weight = vector(1)
         self.bias = vector(0) if settings.normalization == "LayerNorm" else None

@@ -1,6 +1,6 @@
 """Using a model: the likelihood of given tokens, and drawing new ones. Both run the layers that training runs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -12,16 +12,16 @@ from model.decoder import Decoder
 
 def advance(model: Decoder, tokens: Tensor, cache: Cache, layer: int | None = None) -> tuple[Tensor, Tensor | None]:
     """Feed the next tokens, [B, n]. Return the residual stream, [B*n, d], at the end and after `layer`."""
-    stream = (tokens.numel(), model.width), model.residual
-    batch = MicroBatch(tokens, tokens, tokens, None, None, cache.length, stream, cache=cache)
-    x, chosen = model(batch, layer)
+    stream_format = (tokens.numel(), model.width), model.residual
+    batch = MicroBatch(tokens, tokens, tokens, None, None, cache.length, stream_format, cache=cache)
+    stream: Sequence[Tensor] = ()
+    chosen = None
+    for index, block in enumerate(model.blocks()[:-1], start=-1):  # the embedding and the layers
+        stream = block(batch, *stream)
+        if index == layer:
+            chosen = sum(stream[1:], stream[0])
     cache.length += tokens.size(1)
-    return x, chosen
-
-
-def logits_of(model: Decoder, tokens: Tensor) -> Tensor:  # [B, L] -> [B, L, V]
-    assert model.head
-    return model.head.logits(advance(model, tokens, Cache(tokens.size(1)))[0]).unflatten(0, tokens.shape)
+    return stream[0], chosen
 
 
 @torch.no_grad()

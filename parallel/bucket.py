@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from parallel.collectives import Group, Pending
-from parallel.shard import Box, Shard, shard_of
+from parallel.spec import Box, Spec, spec_of
 
 ALIGNMENT = 64  # elements: matmuls and collectives are fastest on aligned addresses
 
@@ -26,7 +26,7 @@ class Piece:
     """A box of one whole tensor, and where it lies in a rank's shard of a bucket."""
 
     name: str
-    shard: Shard
+    spec: Spec
     box: Box
     offset: int
     strides: tuple[int, ...]
@@ -52,7 +52,7 @@ class Bucket:
         self.parameters, self.shards, self.replicas = parameters, shards, replicas
         self.transient_grads, self.transient_weights = transient_grads, transient_weights
         first = next(iter(parameters.values()))
-        self.like, self.trainable = shard_of(first), first.requires_grad  # all are of one kind; see parallel/data.py
+        self.spec, self.trainable = spec_of(first), first.requires_grad  # all are of one kind; see parallel/data.py
 
         self.offsets, end = {}, 0
         for name, parameter in parameters.items():
@@ -90,7 +90,7 @@ class Bucket:
     @property
     def is_first_copy(self) -> bool:
         """Of the TP ranks and pipeline stages that hold the same slices, one speaks for all."""
-        return all(group.rank == 0 for group in self.like.copies)
+        return all(group.rank == 0 for group in self.spec.copies)
 
     def gather_weights(self) -> Pending:
         if self.gathering is None:
@@ -146,12 +146,12 @@ class Bucket:
             share = math.ceil(len(self.master) / self.replicas.size) * self.is_first_copy
             start, stop = start + self.replicas.rank * share, min(stop, start + (self.replicas.rank + 1) * share)
         for name, parameter in self.parameters.items():
-            shard, offset, strides = shard_of(parameter), self.offsets[name], parameter.stride()
+            spec, offset, strides = spec_of(parameter), self.offsets[name], parameter.stride()
             first, last = max(start - offset, 0), min(stop - offset, parameter.numel())
             if first < last:
-                for local, whole in shard.slices(first, last):
+                for local, whole in spec.slices(first, last):
                     corner = sum(side.start * stride for side, stride in zip(local, strides))
-                    yield Piece(name, shard, whole, offset + corner - self.start, strides)
+                    yield Piece(name, spec, whole, offset + corner - self.start, strides)
 
 
 def _round_up(n: int, multiple: int) -> int:

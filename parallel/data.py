@@ -29,7 +29,7 @@ from parallel.bucket import Bucket
 from parallel.collectives import Group
 from parallel.grid import Grid
 from parallel.settings import LayoutSettings
-from parallel.shard import Shard, shard_of
+from parallel.spec import Spec, spec_of
 
 
 class Kind(NamedTuple):
@@ -47,15 +47,15 @@ def by_kind(parameters: dict[str, nn.Parameter], blocks: Sequence[nn.Module]) ->
     block_of = {parameter: block for block in blocks for parameter in block.parameters()}
     members: dict[Kind, dict[str, nn.Parameter]] = defaultdict(dict)
     for name, parameter in parameters.items():
-        shard = shard_of(parameter)
-        block = block_of[parameter] if shard.matrix and not shard.tied else None
-        partial = shard.partial and bool(shard.copies)
-        kind = Kind(block, shard.matrix, shard.decay, shard.copies, partial, parameter.requires_grad)
+        spec = spec_of(parameter)
+        block = block_of[parameter] if spec.matrix and not spec.tied else None
+        partial = spec.partial and bool(spec.copies)
+        kind = Kind(block, spec.matrix, spec.decay, spec.copies, partial, parameter.requires_grad)
         members[kind][name] = parameter
     return members
 
 
-class DataParallel:
+class ParameterStore:
     """Holds a rank's parameters. The pipeline's executor tells it which block comes next, and which is done."""
 
     def __init__(
@@ -90,11 +90,11 @@ class DataParallel:
 
     # Weights
 
-    def fill(self, whole_tensor: Callable[[str, Shard], Tensor]) -> None:
+    def fill(self, whole_tensor: Callable[[str, Spec], Tensor]) -> None:
         """Set the weights from whole tensors, of which one exists at a time."""
         for bucket in self.buckets:
-            for (name, shard), pieces in groupby(bucket.pieces(), lambda piece: (piece.name, piece.shard)):
-                whole = whole_tensor(name, shard)
+            for (name, spec), pieces in groupby(bucket.pieces(), lambda piece: (piece.name, piece.spec)):
+                whole = whole_tensor(name, spec)
                 for piece in pieces:
                     piece.view(bucket.master).copy_(whole[piece.box])
         self.use_masters()
@@ -158,9 +158,9 @@ class DataParallel:
         for bucket in self.trainable:
             bucket.finish_replica_sum()
             # TP ranks, and the stages that tie an embedding, hold copies of some parameters too.
-            if not (bucket.like.partial or bucket.is_first_copy):
+            if not (bucket.spec.partial or bucket.is_first_copy):
                 bucket.grad_shard.zero_()  # each copy has the whole gradient: all take the first's, bit for bit
-            for group in bucket.like.copies:
+            for group in bucket.spec.copies:
                 group.all_reduce(bucket.grad_shard).wait()
 
     def grad_norm(self) -> Tensor:

@@ -53,7 +53,7 @@ class Grid:
 
 
 def make_grid(settings: LayoutSettings, device: torch.device, nccl_options: dict[str, dict[str, Any]]) -> Grid:
-    """Every rank calls this together, once the default process group exists."""
+    """All ranks call this, once the default process group exists. A group's name is its key in `nccl_options`."""
     world_size, me = dist.get_world_size(), dist.get_rank()
     timeout = timedelta(minutes=settings.distributed_timeout_minutes)
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from parallel.collectives import Group, Pending
-from parallel.data import DataParallel
+from parallel.data import ParameterStore
 from parallel.schedule import Op, Transfer, program
 from parallel.tape import Deferred, Record, Stream, Tape
 
@@ -69,7 +69,7 @@ class Pipeline:
     # A segment is the unit of recompute.
     chunks: dict[int, list[list[nn.Module]]]
     head: nn.Module | None  # on the last stage: head(batch, x, scale) -> the loss and, given a scale, x's gradient
-    store: DataParallel
+    store: ParameterStore
     group: Group
     recompute: bool = False
     split_backward: bool = False

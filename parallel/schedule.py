@@ -55,9 +55,12 @@ def prerequisite(op: Op, last_chunk: int) -> Op | None:
     return op._replace(kind="B")
 
 
+def duration(op: Op, kinds: str) -> int:
+    return 2 if op.kind == "B" and "W" not in kinds else 1  # then B includes the work of W
+
+
 def simulate(stages: int, chunks: int, microbatches: int, kinds: str) -> dict[Op, int]:
-    """The time at which each operation ends, if transfers take none. B takes two units where it includes W."""
-    duration = {"F": 1, "B": 1 if "W" in kinds else 2, "W": 1}
+    """The time at which each operation ends, if transfers take none."""
     queues = [order(stage, stages, chunks, microbatches, kinds)[::-1] for stage in range(stages)]
     clocks = [0] * stages
     ends: dict[Op, int] = {}
@@ -66,7 +69,7 @@ def simulate(stages: int, chunks: int, microbatches: int, kinds: str) -> dict[Op
         for stage, queue in enumerate(queues):
             while queue and ((before := prerequisite(queue[-1], stages * chunks - 1)) is None or before in ends):
                 op = queue.pop()
-                ends[op] = clocks[stage] = max(clocks[stage], ends[before] if before else 0) + duration[op.kind]
+                ends[op] = clocks[stage] = max(clocks[stage], ends[before] if before else 0) + duration(op, kinds)
         assert len(ends) > done, "the stages wait for each other"
     return ends
 

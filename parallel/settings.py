@@ -1,4 +1,4 @@
-"""The settings that say where the work is done. None of them changes the result."""
+"""The settings that say where the work is done. None of them changes the result, dropout and FP8 aside."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal

@@ -20,8 +20,7 @@ from precision.settings import OptimizerSettings
 
 def learning_rate(step: int, max_steps: int, settings: OptimizerSettings) -> float:
     """The rate of the update that follows `step` earlier ones: NeMo's warm-up and cosine."""
-    peak, warmup, constant = settings.lr, settings.warmup_steps, settings.constant_steps
-    floor = peak / 10 if settings.min_lr is None else settings.min_lr
+    peak, floor, warmup, constant = settings.lr, settings.lowest_lr, settings.warmup_steps, settings.constant_steps
     if warmup and step <= warmup:
         return peak * step / warmup if constant else peak * (step + 1) / (warmup + 1)
     if step >= max_steps - constant:
@@ -54,7 +53,7 @@ class AdamW:
         clip = min(1.0, s.clip_grad / (grad_norm + 1e-6)) if s.clip_grad else 1.0
         step_size, unbias = lr / (1 - s.adam_beta1**self.updates), (1 - s.adam_beta2**self.updates) ** -0.5
         for bucket in self.buckets:
-            shrink = lr * s.wd if bucket.like.decay else 0.0
+            shrink = lr * s.wd if bucket.spec.decay else 0.0
             rule = Rule(clip / loss_scale, 1 - s.adam_beta1, 1 - s.adam_beta2, step_size, unbias, s.adam_eps, shrink)
             state = bucket.master, self.mean[bucket], self.square[bucket]
             if bucket.master.device == bucket.weight_shard.device:

@@ -55,10 +55,9 @@ class Fp8:
             self.scale.copy_(self.tops / self.history.amax(0).clamp(min=SMALLEST_AMAX))
             self.known = True
 
-    def planned(self, linear: int, role: int) -> Cast | None:
-        """The cast, if its scale is known ahead of the tensor."""
-        place = linear, slice(role, role + 1)
-        return Cast(FORMATS[role], self.scale[place], self.amax[place]) if self.known else None
+    def plan(self, linear: int, role: int) -> Cast:
+        """Its scale holds only once `known`."""
+        return Cast(FORMATS[role], self.scale[linear, role : role + 1], self.amax[linear, role : role + 1])
 
     def cast(self, x: Tensor | Float8, linear: int, role: int, both_ways: bool) -> Float8:
         """Row by row and, with `both_ways`, column by column too."""
@@ -66,11 +65,10 @@ class Fp8:
             return x
         if not x.is_contiguous():  # channels first
             return self.cast(x.T.contiguous(), linear, role, both_ways=True).T
-        scale = self.scale[linear, role : role + 1]
+        dtype, scale, amax = self.plan(linear, role)
         if not self.known:
-            amax = torch.linalg.vector_norm(x, torch.inf).float()
-            scale = self.tops[role : role + 1] / amax.clamp(min=SMALLEST_AMAX)
-        return engine.cast(x, FORMATS[role], scale, self.amax[linear, role : role + 1], both_ways)
+            scale = self.tops[role : role + 1] / torch.linalg.vector_norm(x, torch.inf).float().clamp(min=SMALLEST_AMAX)
+        return engine.cast(x, dtype, scale, amax, both_ways)
 
 
 @dataclass
@@ -96,10 +94,10 @@ class Fp8Matmuls(Matmuls):
         engine.matmul(dy.T, x, add_to=weight.grad)
 
     def input_cast(self) -> Cast | None:
-        return self.fp8.planned(self.linear, INPUT) if self.fp8.wgrad else None
+        return self.fp8.plan(self.linear, INPUT) if self.fp8.known and self.fp8.wgrad else None
 
     def grad_cast(self) -> Cast | None:
-        return self.fp8.planned(self.linear, GRAD) if self.fp8.wgrad else None
+        return self.fp8.plan(self.linear, GRAD) if self.fp8.known and self.fp8.wgrad else None
 
     def _weight(self, weight: Tensor) -> Float8:
         cast = self.fp8.weights.get(self.linear) or self.fp8.cast(weight.detach(), self.linear, WEIGHT, both_ways=True)

@@ -40,7 +40,8 @@ class Matmuls:
 
 
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, channels_first: bool = False) -> Tensor:
-    """a b + bias. With `channels_first`, the [T, n] result lies in memory as [n, T], at no cost."""
+    """a b + bias; or with `channels_first` a b, whose [T, n] values lie in memory as [n, T], at no cost."""
+    assert bias is None or not channels_first
     if bias is not None:
         return torch.addmm(bias.to(a.dtype), a, b)
     return (b.T @ a.T).T if channels_first else a @ b

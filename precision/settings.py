@@ -16,6 +16,10 @@ class OptimizerSettings:
     adam_beta2: Annotated[float, "decay of Adam's mean square"] = 0.95
     adam_eps: Annotated[float, "added to the root mean square"] = 1e-8
 
+    @property
+    def lowest_lr(self) -> float:
+        return self.lr / 10 if self.min_lr is None else self.min_lr
+
 
 @dataclass(kw_only=True)
 class PrecisionSettings:

@@ -7,10 +7,10 @@ from model import flops
 from model.decoder import Decoder
 from model.linear import Linear
 from model.lora import add_adapters, matches
-from parallel.data import DataParallel
+from parallel.data import ParameterStore
 from parallel.grid import Grid
 from parallel.pipeline import Pipeline
-from parallel.shard import shard_of
+from parallel.spec import spec_of
 from precision.fp8 import Fp8, Fp8Matmuls
 from precision.policy import Policy
 from precision.scaler import LossScaler
@@ -19,7 +19,7 @@ from run.replay import Replayed, worth_replaying
 from run.settings import Settings
 
 
-def build(s: Settings, grid: Grid) -> tuple[DataParallel, Pipeline, Fp8 | None]:
+def build(s: Settings, grid: Grid) -> tuple[ParameterStore, Pipeline, Fp8 | None]:
     """This rank's part of a freshly initialised model: who holds its parameters, and who runs its layers."""
     require(count_parameters(s), f"--freeze {' '.join(s.freeze or [])} leaves nothing to train")
     fp8 = None
@@ -28,7 +28,7 @@ def build(s: Settings, grid: Grid) -> tuple[DataParallel, Pipeline, Fp8 | None]:
         fp8 = Fp8(4 * len(s.pattern), grid.device, s.fp8_recipe == "delayed", s.fp8_wgrad, keep_weights)
     model = make_model(s, grid, fp8)
     store = hold(model, s, grid)
-    store.fill(lambda name, shard: shard.initial_value(name, s.seed, grid.device))
+    store.fill(lambda name, spec: spec.initial_value(name, s.seed, grid.device))
     pipeline = (Replayed if worth_replaying(s, grid) else Pipeline)(
         model.chunks,
         model.head,
@@ -66,9 +66,9 @@ def make_model(s: Settings, grid: Grid, fp8: Fp8 | None = None) -> Decoder:
     return model
 
 
-def hold(model: Decoder, s: Settings, grid: Grid) -> DataParallel:
+def hold(model: Decoder, s: Settings, grid: Grid) -> ParameterStore:
     policy = Policy.of(s)
-    return DataParallel(model.named(), model.blocks(), grid, s, policy.compute, policy.wire)
+    return ParameterStore(model.named(), model.blocks(), grid, s, policy.compute, policy.wire)
 
 
 def make_scaler(s: Settings) -> LossScaler:
@@ -85,7 +85,7 @@ def make_scaler(s: Settings) -> LossScaler:
 def whole_shapes(s: Settings, trainable_only: bool = False) -> dict[str, tuple[int, ...]]:
     """Every tensor of the whole model, by name."""
     parameters = make_model(s, Grid()).named()
-    return {name: shard_of(p).shape for name, p in parameters.items() if p.requires_grad or not trainable_only}
+    return {name: spec_of(p).shape for name, p in parameters.items() if p.requires_grad or not trainable_only}
 
 
 def count_parameters(s: Settings) -> int:
@@ -101,8 +101,8 @@ def training_flops(s: Settings) -> int:
         gradient_passes |= any(p.requires_grad for p in block.parameters())
         cost = 2 * flops.scores(s.hidden_size, s.seq_length) if kind == "*" else 0
         for p in block.parameters():
-            if shard_of(p).matrix:
-                outputs, inputs = shard_of(p).shape
+            if spec_of(p).matrix:
+                outputs, inputs = spec_of(p).shape
                 cost += flops.linear(inputs, outputs, frozen=gradient_passes and not p.requires_grad)
         total += cost if gradient_passes else flops.forward_only(cost)
     return total

@@ -17,7 +17,7 @@ from errors import require
 from parallel.grid import Grid
 from run.origin import Origin, choose_origin
 from run.settings import Settings
-from run.state import State
+from run.state import Progress, State
 
 SLOW_DISK = 100e6  # bytes per second and rank: the guess until a save has been timed
 
@@ -28,6 +28,7 @@ def open_checkpoints(s: Settings, grid: Grid, tokenizer: Tokenizer, source: Sour
     with _claim(s, grid) as newest:
         source = open_source(newest) if newest else source
         origin = choose_origin(s, tokenizer.to_json(), source, has_saved=bool(newest))
+        origin.progress.plan(s)
         with closing(Checkpoints(s, grid, tokenizer.to_json(), origin)) as checkpoints:
             yield checkpoints
 
@@ -57,8 +58,7 @@ def _claim(s: Settings, grid: Grid) -> Iterator[Path | None]:
 class Checkpoints:
     def __init__(self, s: Settings, grid: Grid, tokenizer: str, origin: Origin) -> None:
         self.s, self.grid, self.tokenizer, self.origin = s, grid, tokenizer, origin
-        self.folder, self.progress = s.folder / "checkpoints", origin.progress
-        self.progress.plan(s)
+        self.folder = s.folder / "checkpoints"
         self.saver: Saver | None = None
         self.pointer: dict[str, Any] = {}  # under LoRA, the index's entry that stands for the frozen weights
 
@@ -87,11 +87,11 @@ class Checkpoints:
         if self.saver:
             self.saver.wait_for_copy()
 
-    def save(self) -> None:
+    def save(self, progress: Progress) -> None:
         if self.saver:
-            about = {"settings": asdict(self.s), "progress": asdict(self.progress), "counters": self.state.counters()}
-            self.saver.save(self.progress.step, about | {"tokenizer": self.tokenizer} | self.pointer)
-            self.progress.val_loss = None  # it ranks one checkpoint only
+            about = {"settings": asdict(self.s), "progress": asdict(progress), "counters": self.state.counters()}
+            self.saver.save(progress.step, about | {"tokenizer": self.tokenizer} | self.pointer)
+            progress.val_loss = None  # it ranks one checkpoint only
             if not self.s.ckpt_async_save:
                 self.saver.wait()
 

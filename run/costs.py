@@ -7,12 +7,12 @@ docstrings of parallel/, and tests hold them against what a run really sends and
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
-from model.hyena import MEMORY
+from model.hyena import STATE
 from model.loss import LOGITS_AT_ONCE
 from parallel.collectives import Group
 from parallel.grid import Grid
 from parallel.schedule import order
-from parallel.shard import shard_of
+from parallel.spec import spec_of
 from precision.policy import Policy
 from run.build import make_model
 from run.layout import chunk_sizes
@@ -34,7 +34,7 @@ class Costs:
     def __init__(self, s: Settings, world_size: int) -> None:
         self.s, policy = s, Policy.of(s)
         self.tp, self.cp, self.pp = s.tensor_parallel_size, s.context_parallel_size, s.pipeline_model_parallel_size
-        self.microbatches = s.batch * s.model_parallel_size // (world_size * s.micro_batch)
+        self.microbatches = s.global_batch * s.model_parallel_size // (world_size * s.micro_batch)
         self.kinds = "FBW" if s.pipeline_schedule == "zero-bubble" else "FB"
         alike = world_size // (self.tp * self.pp)
         self.shards = s.shard_count(alike)
@@ -58,13 +58,13 @@ class Costs:
         for block in model.blocks():
             own, staying = Bytes(), Bytes()
             for p in block.parameters():
-                shard = shard_of(p)
+                spec = spec_of(p)
                 size = Bytes(
-                    p.numel() * (self.value if shard.matrix else self.wide), p.numel() * self.wide * p.requires_grad
+                    p.numel() * (self.value if spec.matrix else self.wide), p.numel() * self.wide * p.requires_grad
                 )
-                if shard.tied and block is model.head and self.pp == 1:
+                if spec.tied and block is model.head and self.pp == 1:
                     continue
-                own, staying = (own + size, staying) if shard.matrix and not shard.tied else (own, staying + size)
+                own, staying = (own + size, staying) if spec.matrix and not spec.tied else (own, staying + size)
             self.blocks.append((own, staying))
 
     def _chunks(self, stage: int) -> list[range]:
@@ -178,7 +178,7 @@ class Costs:
 
     def _context_traffic(self, mixers: str) -> float:
         s, d = self.s, self.s.hidden_size
-        states = sum(s.micro_batch * d * (6 + MEMORY[kind]) * self.wide for kind in mixers if kind != "*")
+        states = sum(s.micro_batch * d * STATE[kind] * self.wide for kind in mixers if kind != "*")
         attention = mixers.count("*") * self.tokens * ((self.cp - 1) * self.keys_values + d) * self.value
         neighbours = min(2, self.cp - 1)
         attention_repeats = 1 if s.selective_activation_checkpointing else self.repeats

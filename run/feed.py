@@ -15,12 +15,13 @@ from model.batch import MicroBatch
 from parallel.grid import Grid
 from precision.policy import Policy
 from run.settings import Settings
+from run.state import Progress
 
 # A GPU's matmuls and kernels are several times slower at odd lengths. Padding comes last and weighs 0 in the loss.
 PADDED_ON = {"cuda"}
 
 
-def open_data(s: Settings, tokenizer: Tokenizer, segments: list[int], validation_samples: int) -> Corpus:
+def open_data(s: Settings, tokenizer: Tokenizer, progress: Progress) -> Corpus:
     return open_corpus(
         s,
         tokenizer,
@@ -28,8 +29,8 @@ def open_data(s: Settings, tokenizer: Tokenizer, segments: list[int], validation
         vocab_size=s.vocabulary,
         seed=s.seed,
         hyena=s.has_hyena,
-        train_samples=segments,
-        validation_samples=validation_samples if s.limit_val_batches else 0,
+        train_samples=progress.segments,
+        validation_samples=progress.validation_samples if s.limit_val_batches else 0,
     )
 
 
@@ -50,19 +51,19 @@ def feed(
         return MicroBatch(
             tokens=piece(b.tokens),
             labels=piece(b.labels),
-            weights=piece(b.weights),
+            loss_weights=piece(b.weights),
             positions=None if b.positions is None else piece(b.positions),
             documents=b.documents,
             offset=offset,
             stream_format=((tokens, s.hidden_size), Policy.of(s).residual),
-            place=(s.seed, step, index * grid.dp_size + grid.dp_rank, grid.cp.rank) if training else None,
+            dropout_key=(s.seed, step, index * grid.dp_size + grid.dp_rank, grid.cp.rank) if training else None,
         )
 
     source = loader.batches(
         samples,
         first_sample=first_sample,
         steps=len(steps),
-        global_batch_size=s.batch,
+        global_batch_size=s.global_batch,
         micro_batch_size=s.micro_batch,
         dp_rank=grid.dp_rank,
         dp_size=grid.dp_size,

@@ -4,7 +4,7 @@ import math
 
 from ckpt import directory
 from ckpt.index import read_index
-from errors import flag, require
+from errors import UserError, flag, require
 from model import flops
 from parallel.schedule import balance
 from run.settings import Settings
@@ -24,7 +24,7 @@ def require_divisor(divisor: int, name: str, number: int, what: str) -> None:
     if number % divisor:
         nearest = sorted((n for n in range(1, 4 * divisor) if number % n == 0), key=lambda n: abs(n - divisor))
         advice = " or ".join(map(str, sorted(nearest[:2])))
-        require(False, f"{flag(name)} {divisor} does not divide {what} ({number}); try {advice}")
+        raise UserError(f"{flag(name)} {divisor} does not divide {what} ({number}); try {advice}")
 
 
 def _layout(s: Settings, world_size: int, ranks_per_node: int) -> None:
@@ -68,20 +68,20 @@ def _batch(s: Settings, dp: int) -> None:
         if saved := directory.published(s.folder / "checkpoints"):  # another layout must not change a run's batch
             then = read_index(saved[-1])["settings"]["global_batch_size"]
             require(
-                s.batch == then or not accumulate,
-                f"--grad-acc-batches {accumulate} now makes a global batch of {s.batch}, but {saved[-1]} had {then}; "
-                "give --global-batch-size in its place",
+                s.global_batch == then or not accumulate,
+                f"--grad-acc-batches {accumulate} now makes a global batch of {s.global_batch}, but {saved[-1]} had "
+                f"{then}; give --global-batch-size in its place",
             )
             s.global_batch_size = then
-    unit = (micro or 1) * dp * (accumulate or 1)
+    batch, unit = s.global_batch, (micro or 1) * dp * (accumulate or 1)
     given = {"--micro-batch-size": micro, "--grad-acc-batches": accumulate}
     factors = "".join(f"{name} {value} x " for name, value in given.items() if value) + f"{dp} data-parallel ranks"
     if micro and accumulate:
         way_out = f"leave out --grad-acc-batches, or try {unit}"
-        require(s.batch == unit, f"--global-batch-size {s.batch} must equal {factors}; {way_out}")
-    enough = math.ceil(s.batch / unit) * unit
-    require(s.batch == enough, f"--global-batch-size {s.batch} must be a multiple of {factors}; try {enough}")
-    s.micro_batch_size = micro or (s.batch // unit if accumulate else _choose_micro_batch(s, s.batch // dp))
+        require(batch == unit, f"--global-batch-size {batch} must equal {factors}; {way_out}")
+    enough = math.ceil(batch / unit) * unit
+    require(batch == enough, f"--global-batch-size {batch} must be a multiple of {factors}; try {enough}")
+    s.micro_batch_size = micro or (batch // unit if accumulate else _choose_micro_batch(s, batch // dp))
     s.grad_acc_batches = None  # it has had its say, and another layout will need another
     tokens = s.micro_batch * s.seq_length // s.context_parallel_size
     require(
@@ -110,12 +110,12 @@ def _pipeline(s: Settings, dp: int) -> None:
     )
     if v > 1:
         require(pp > 1, "an interleaved pipeline needs --pipeline-model-parallel-size 2 or more")
-        microbatches = s.batch // (dp * s.micro_batch)
+        microbatches = s.global_batch // (dp * s.micro_batch)
         enough = math.ceil(microbatches / pp) * pp * dp * s.micro_batch
         require(
             microbatches % pp == 0,
             f"an interleaved pipeline needs a multiple of --pipeline-model-parallel-size {pp} micro-batches, but "
-            f"--global-batch-size {s.batch} makes {microbatches}; try {enough}",
+            f"--global-batch-size {s.global_batch} makes {microbatches}; try {enough}",
         )
     require(
         pp * v <= layers,

@@ -112,9 +112,8 @@ class Log:
         self.say(f"model   {size}, layers {s.pattern}, width {s.hidden_size}")
         self.say(f"layout  {layout}")
         self.say(f"data    {data_summary}")
-        self.say(
-            f"step    {s.batch} x {s.seq_length} = {s.batch * s.seq_length:,} tokens, {s.micro_batch} samples at a time"
-        )
+        tokens = f"{s.global_batch} x {s.seq_length} = {s.global_batch * s.seq_length:,} tokens"
+        self.say(f"step    {tokens}, {s.micro_batch} samples at a time")
         self.say(f"flops   {self.flops_per_token:.3g} per token, with causal attention halved and no recompute")
         self.say(f"output  {self.folder}")
 
@@ -165,7 +164,7 @@ class Log:
             self.say(f"steady  {rates}, over steps {self.clock_step - (len(times) - 1) // 2} to {self.clock_step}")
 
     def _rates(self, seconds_per_step: float) -> dict[str, float]:
-        tokens = self.s.batch * self.s.seq_length / seconds_per_step
+        tokens = self.s.global_batch * self.s.seq_length / seconds_per_step
         per_gpu = tokens * self.flops_per_token / self.grid.world.size
         rates = {"tokens_per_s": tokens, "tflops_per_gpu": per_gpu / 1e12}
         return rates | {"mfu": per_gpu / self.peak} if self.peak else rates

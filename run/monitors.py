@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from errors import first_few, require
-from parallel.data import DataParallel
-from parallel.shard import shard_of
+from parallel.data import ParameterStore
+from parallel.spec import spec_of
 from run.build import whole_shapes
 from run.log import Log
 from run.settings import Settings
@@ -23,7 +23,7 @@ TRACED_STEPS = 3  # if no end is given: a trace is held in memory, and grows by 
 
 
 class Monitors:
-    def __init__(self, s: Settings, store: DataParallel, log: Log, done: int) -> None:
+    def __init__(self, s: Settings, store: ParameterStore, log: Log, done: int) -> None:
         self.s, self.store, self.log = s, store, log
         self.capture, self.step_range = ExitStack(), ExitStack()
         self.profiled = range(0)
@@ -81,16 +81,16 @@ class Monitors:
             gc.enable()
 
 
-def parameter_table(s: Settings, store: DataParallel) -> str:
+def parameter_table(s: Settings, store: ParameterStore) -> str:
     """Of the whole model, as it lies in memory. All ranks call this."""
     grid, mine = store.grid, {}
     speaks_for_stage = grid.tp.rank == grid.shards.rank == grid.replicas.rank == 0
     for bucket in store.buckets if speaks_for_stage else ():
         for name, p in bucket.parameters.items():
-            shapes = ["x".join(map(str, shape)) for shape in (shard_of(p).shape, p.shape)]
+            shapes = ["x".join(map(str, shape)) for shape in (spec_of(p).shape, p.shape)]
             training: list[object] = ["-", "-", "frozen"]
             if bucket.trainable:
-                training = [bucket.grads.dtype, bucket.master.dtype, s.wd * bucket.like.decay]
+                training = [bucket.grads.dtype, bucket.master.dtype, s.wd * bucket.spec.decay]
             mine[name] = [name, *shapes, *(str(x).removeprefix("torch.") for x in (p.dtype, *training))]
     found = {name: row for stage in grid.host.exchange(mine) for name, row in stage.items()}
     rows = [["parameter", "shape", "per TP rank", "dtype", "gradient", "master", "decay"]]
@@ -99,7 +99,7 @@ def parameter_table(s: Settings, store: DataParallel) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def differing_copies(s: Settings, store: DataParallel) -> list[str]:
+def differing_copies(s: Settings, store: ParameterStore) -> list[str]:
     """The parameters whose copies are not equal bit for bit, and where. All ranks call this, and get the same list."""
     grid, row_of = store.grid, {name: row for row, name in enumerate(whole_shapes(s))}
     places = ("data-parallel ranks", "TP ranks", "pipeline stages")
@@ -111,7 +111,7 @@ def differing_copies(s: Settings, store: DataParallel) -> list[str]:
         bucket.release_weights()
         cuts = [max(0, offset - bucket.start) for offset in bucket.offsets.values()]
         masters = _hashes(bucket.master.tensor_split(cuts[1:]), grid.device)
-        for group in (grid.shards, grid.replicas, *bucket.like.copies):
+        for group in (grid.shards, grid.replicas, *bucket.spec.copies):
             mine = torch.stack([weights] if group is grid.shards else [weights, masters])  # shards divide the masters
             unequal = group.all_gather(mine).wait().view(-1, *mine.shape) != mine  # [ranks, 1 or 2, parameters]
             differs[[row_of[name] for name in bucket.parameters], column_of[group]] += unequal.flatten(0, 1).any(0)

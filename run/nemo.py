@@ -56,7 +56,7 @@ def run_name(s: Settings, nodes: int) -> str:
         "TP": s.tensor_parallel_size,
         "PP": s.pipeline_model_parallel_size,
         "CP": s.context_parallel_size,
-        "GBS": s.batch,
+        "GBS": s.global_batch,
         "MBS": s.micro_batch,
         "SkipLossRenorm": not s.renormalize_loss,
         "NOAC": not (s.recompute_every or selective),

@@ -96,10 +96,10 @@ def _move_from_nemo(s: Settings, tokenizer: str, source: Source) -> Origin:
     for name in changes.keys() & {"seed", "split", "seq_length"}:
         raise UserError(f"{changes[name]} in {source.path}, and that changes the samples; leave it out")
     require(job.step < s.max_steps, f"{source.path} is at step {job.step} already; raise --max-steps {s.max_steps}")
-    samples = job.step * s.batch if job.samples is None else job.samples
+    samples = job.step * s.global_batch if job.samples is None else job.samples
 
     origin = _take_weights(s, tokenizer, source, moments=True)
-    origin.progress = Progress(job.step, samples, [job.requested or s.max_steps * s.batch])
+    origin.progress = Progress(job.step, samples, [job.requested or s.max_steps * s.global_batch])
     origin.notes[0] += f", at step {job.step} and sample {samples:,}"
     origin.notes += [f"  but {x}" for x in changes.values()]
     return origin

@@ -17,7 +17,7 @@ from parallel.pipeline import Pipeline
 from run.settings import Settings
 
 SMALL = 2e10  # tokens x width^2 of a micro-batch: a layer then keeps an H100 busy for under 3 ms
-INPUTS = ("tokens", "labels", "weights", "positions")
+INPUTS = ("tokens", "labels", "loss_weights", "positions")
 
 
 def worth_replaying(s: Settings, grid: Grid) -> bool:

@@ -137,7 +137,7 @@ def _model(s: Settings) -> None:
 
 
 def _optimizer(s: Settings) -> None:
-    s.min_lr = s.lr / 10 if s.min_lr is None else s.min_lr
+    s.min_lr = s.lowest_lr
     require(s.min_lr <= s.lr, f"--min-lr {s.min_lr} is above --lr {s.lr}; lower it")
 
 

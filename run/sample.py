@@ -6,7 +6,7 @@ from itertools import islice
 
 from data.tokenizer import Tokenizer
 from model.sampling import generate
-from parallel.data import DataParallel
+from parallel.data import ParameterStore
 from parallel.grid import Grid
 from run.build import hold, make_model, whole_shapes
 from run.settings import Settings
@@ -15,7 +15,7 @@ PROMPTS = ("    def ", "        if ", "    raise ", "    return ")
 LARGEST_SAMPLED_MODEL = 20e6  # parameters: the closing sample is drawn on one CPU
 
 
-def show_sample(s: Settings, store: DataParallel, tokenizer: Tokenizer) -> None:
+def show_sample(s: Settings, store: ParameterStore, tokenizer: Tokenizer) -> None:
     """All ranks call this; the first gathers the weights and samples alone."""
     shapes = whole_shapes(s)
     if sum(map(math.prod, shapes.values())) > LARGEST_SAMPLED_MODEL:

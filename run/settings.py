@@ -69,7 +69,7 @@ class Settings(
     """run/resolve.py fills in the unset fields that depend on others, and checks them all."""
 
     @property
-    def batch(self) -> int:
+    def global_batch(self) -> int:
         assert self.global_batch_size, "the settings are not resolved"
         return self.global_batch_size
 

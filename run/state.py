@@ -14,7 +14,7 @@ from ckpt.foreign.source import Source
 from ckpt.index import MEAN, SQUARE, WEIGHTS, Slice
 from ckpt.read import Checkpoint
 from parallel.bucket import Bucket
-from parallel.data import DataParallel
+from parallel.data import ParameterStore
 from precision.adamw import AdamW
 from precision.fp8 import Fp8
 from precision.scaler import LossScaler
@@ -35,10 +35,10 @@ class Progress:
 
     def plan(self, s: Settings) -> None:
         """Make room for the rest of the run, without changing any order that has begun."""
-        more = self.samples + (s.max_steps - self.step) * s.batch - sum(self.segments)
+        more = self.samples + (s.max_steps - self.step) * s.global_batch - sum(self.segments)
         if more > 0:
             self.segments.append(more)
-        per_validation = s.limit_val_batches * s.batch
+        per_validation = s.limit_val_batches * s.global_batch
         if self.validation_samples < per_validation:
             self.validation_samples = (s.max_steps // s.validation_interval + 1) * per_validation
 
@@ -50,7 +50,7 @@ class Progress:
 
 @dataclass
 class State:
-    store: DataParallel
+    store: ParameterStore
     optimizer: AdamW
     scaler: LossScaler
     fp8: Fp8 | None
@@ -88,11 +88,11 @@ class State:
         self.optimizer.updates = source.adam.updates
 
 
-def load_weights(store: DataParallel, source: Source) -> None:
+def load_weights(store: ParameterStore, source: Source) -> None:
     """For a model that will not be trained."""
     source.read(x for bucket in store.buckets for x in _views(bucket, WEIGHTS, bucket.master, once=False))
     store.use_masters()
 
 
 def _views(bucket: Bucket, prefix: str, flat: Tensor, once: bool) -> list[Slice]:
-    return [Slice(prefix + piece.name, piece.shard.shape, piece.box, piece.view(flat)) for piece in bucket.pieces(once)]
+    return [Slice(prefix + piece.name, piece.spec.shape, piece.box, piece.view(flat)) for piece in bucket.pieces(once)]

@@ -15,6 +15,8 @@ import torch
 
 import train
 from data.indexed import write_index
+from model.cache import Cache
+from model.sampling import advance
 from run.build import whole_shapes
 
 ROOT = Path(__file__).parent.parent
@@ -98,6 +100,10 @@ def observe(settings):
 
 def numbers(seen):
     return {key: seen[key] for key in ("metrics", "grads", "initial", "final")}
+
+
+def logits_of(model, tokens):  # [B, L] -> [B, L, V]
+    return model.head.logits(advance(model, tokens, Cache(tokens.size(1)))[0]).unflatten(0, tokens.shape)
 
 
 def assert_close(got, want, tolerance, name=""):

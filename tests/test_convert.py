@@ -15,7 +15,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 import yaml
-from harness import EVO2, GOLDEN, LLAMA, ROOT, as_flags, assert_close, observe, on_ranks, ragged_dna, spelled_out
+from harness import (
+    EVO2,
+    GOLDEN,
+    LLAMA,
+    ROOT,
+    as_flags,
+    assert_close,
+    logits_of,
+    observe,
+    on_ranks,
+    ragged_dna,
+    spelled_out,
+)
 from safetensors.torch import load_file, save_file
 from test_checkpoint_format import read_as_documented
 from test_golden import gpt_settings, known, ours
@@ -30,7 +42,6 @@ from ckpt.foreign.files import Span, Stored
 from ckpt.foreign.formats import open_source
 from data.tokenizer import tokenizer_from_json
 from errors import UserError
-from model.sampling import logits_of
 from parallel.grid import Grid
 from run.build import hold, make_model
 from run.fit import check_fit

@@ -33,9 +33,9 @@ def test_lora_is_the_merged_model_by_the_chain_rule(data, model, monkeypatch):
     settings = model | data | LORA | {"max_steps": 1, "every": 2}
     start = run(settings)["final"]  # B is no longer zero
     assert len([name for name in start if "lora" in name]) == 8 * (4 if model is GPT else 5)
-    monkeypatch.setattr("parallel.shard.Shard.initial_value", lambda _, name, *__: start[name])
+    monkeypatch.setattr("parallel.spec.Spec.initial_value", lambda _, name, *__: start[name])
     lora = run(settings)
-    monkeypatch.setattr("parallel.shard.Shard.initial_value", lambda _, name, *__: merged(start)[name])
+    monkeypatch.setattr("parallel.spec.Spec.initial_value", lambda _, name, *__: merged(start)[name])
     whole = run(settings | {"lora_dim": None, "lora_alpha": None})
 
     assert_close(lora["metrics"][0]["loss"], whole["metrics"][0]["loss"], 1e-12)

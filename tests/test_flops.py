@@ -17,6 +17,7 @@ from run.layout import flops_per_token
 from run.log import Log
 from run.parse import load
 from run.resolve import resolve
+from run.state import Progress
 
 NEMO = json.loads((GOLDEN / "flops" / "flops.json").read_text())
 MODELS = {case["model_name"]: case for case in NEMO["models"]}
@@ -162,13 +163,13 @@ def test_a_training_step_costs_what_pytorch_counts(settings, monkeypatch):
     s = resolved(settings | {"vocab_size": 256, "mock_data": True})
     monkeypatch.setattr("model.causal.FASTEST_FIRST", [torch.nn.attention.SDPBackend.MATH])
     store, pipeline, _ = train.build(s, Grid())
-    samples = train.open_data(s, train.choose_tokenizer(s), [s.batch], 0).train
+    samples = train.open_data(s, train.choose_tokenizer(s), Progress(segments=[s.global_batch])).train
     ((batches, _),) = train.feed(samples, 0, range(1), s, Grid(), training=True)
     in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1] * (a[0] > 1)}  # not a bias's
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         pipeline.run(batches, scale=torch.ones(()))
     other_half = len(s.pattern) * 6 * s.seq_length * s.hidden_size
-    assert counter.get_total_flops() == s.batch * s.seq_length * (training_flops(s) + other_half)
+    assert counter.get_total_flops() == s.global_batch * s.seq_length * (training_flops(s) + other_half)
 
 
 def test_layers_before_the_first_trained_one_count_their_forward_pass():

@@ -1,24 +1,23 @@
 """The model and the loop against values that NeMo and Megatron-Core computed."""
 
 import json
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
-from harness import GOLDEN, assert_close, observe
+from harness import GOLDEN, assert_close, logits_of, observe
 from safetensors.torch import load_file
 
 from ckpt.foreign import nemo
 from ckpt.foreign.files import Stored
 from model.batch import MicroBatch
 from model.decoder import Decoder
-from model.sampling import logits_of
-from parallel.data import DataParallel
+from parallel.data import ParameterStore
 from parallel.grid import Grid
 from parallel.pipeline import Pipeline
-from parallel.shard import Shard, shard_of
+from parallel.spec import Spec, spec_of
 from precision.adamw import learning_rate
+from precision.settings import OptimizerSettings
 from run.build import count_parameters
 from run.parse import HINTS, load
 from run.resolve import resolve
@@ -44,8 +43,8 @@ def known(settings):
 def model_with(settings, weights, triton=False, device="cpu"):
     s, grid = load(settings), Grid(torch.device(device))
     model = Decoder(s, grid, triton=triton)
-    store = DataParallel(model.named(), model.blocks(), grid, s, torch.float32)
-    store.fill(lambda name, shard: weights.get(name, torch.zeros(shard.shape)))
+    store = ParameterStore(model.named(), model.blocks(), grid, s, torch.float32)
+    store.fill(lambda name, spec: weights.get(name, torch.zeros(spec.shape)))
     for bucket in store.buckets:
         bucket.gather_weights()
     return model, store
@@ -60,7 +59,7 @@ def gpt_settings(name):
 
 def train_from_golden_weights(name, **changes):
     weights = ours(load_file(GOLDEN / "gpt" / name / "init.safetensors"))
-    with mock.patch.object(Shard, "initial_value", lambda shard, name, *_: weights[name]):
+    with mock.patch.object(Spec, "initial_value", lambda spec, name, *_: weights[name]):
         return observe(gpt_settings(name)[1] | changes)
 
 
@@ -70,7 +69,7 @@ def test_gpt_logits_and_decay_groups(name):
     model, _ = model_with(settings, ours(load_file(GOLDEN / "gpt" / name / "init.safetensors")))
     io = load_file(GOLDEN / "gpt" / name / "io.safetensors")
     torch.testing.assert_close(logits_of(model, io["tokens"][0, :2]), io["logits"], atol=1e-5, rtol=0)
-    decays = {name: shard_of(p).decay * settings["wd"] for name, p in model.named().items()}
+    decays = {name: spec_of(p).decay * settings["wd"] for name, p in model.named().items()}
     assert decays == {our_name(name): decay for name, decay in run["weight_decay"].items()}
 
 
@@ -129,7 +128,7 @@ def test_hyena_model(name, device, triton):
     model, store = model_with(known(about["config"]), ours(weights), triton, device)
     assert model.named().keys() == ours(weights).keys()
     assert count_parameters(load(known(about["config"]))) == about["num_parameters"]
-    undecayed = {key for key, p in model.named().items() if p.requires_grad and not shard_of(p).decay}
+    undecayed = {key for key, p in model.named().items() if p.requires_grad and not spec_of(p).decay}
     assert undecayed == set(map(our_name, about["no_weight_decay"]))
     with torch.no_grad():
         assert_close(logits_of(model, io["tokens"]), io["logits"], 5e-5)
@@ -147,9 +146,9 @@ def test_hyena_model(name, device, triton):
 
 def test_fresh_decay_is_nemos():
     about = json.loads((GOLDEN / "hyena" / "model_arc.json").read_text())
-    shard = shard_of(Decoder(load(known(about["config"])), Grid()).named()["layers.1.mixer.decay"])
+    spec = spec_of(Decoder(load(known(about["config"])), Grid()).named()["layers.1.mixer.decay"])
     want = ours(load_file(GOLDEN / "hyena" / "model_arc.weights.safetensors"))["layers.1.mixer.decay"]
-    assert_close(shard.initial_value("", 0, torch.device("cpu")), want, 1e-6)
+    assert_close(spec.initial_value("", 0, torch.device("cpu")), want, 1e-6)
 
 
 @pytest.mark.parametrize(("name", "want"), json.loads((GOLDEN / "hyena" / "presets.json").read_text()).items())
@@ -164,5 +163,6 @@ def test_preset(name, want):
 
 def test_cosine_schedule():
     for case in json.loads((GOLDEN / "schedule" / "cosine.json").read_text())["cases"]:
-        rates = [learning_rate(step, case["max_steps"], SimpleNamespace(**case)) for step in case["steps"]]
+        settings = OptimizerSettings(**{x: case[x] for x in ("lr", "min_lr", "warmup_steps", "constant_steps")})
+        rates = [learning_rate(step, case["max_steps"], settings) for step in case["steps"]]
         assert rates == pytest.approx(case["values"], rel=1e-12, abs=1e-18)

@@ -20,6 +20,7 @@ from harness import (
     ROOT,
     as_flags,
     assert_close,
+    logits_of,
     observe,
     on_ranks,
     read_metrics,
@@ -38,7 +39,7 @@ import tools.convert
 from ckpt.directory import find
 from errors import UserError
 from model.cache import Cache
-from model.sampling import advance, choose, generate, logits_of
+from model.sampling import advance, choose, generate
 from run.inference import open_model
 from tools import generate as generate_tool
 from tools import score as score_tool

@@ -10,7 +10,7 @@ import torch
 from harness import EVO2, GPT, LLAMA, MODELS, assert_same_run, numbers, observe, on_ranks, ragged_dna, spelled_out
 
 from errors import UserError
-from parallel.data import DataParallel
+from parallel.data import ParameterStore
 from run.parse import load
 from run.resolve import resolve
 
@@ -156,11 +156,11 @@ def local_values(settings):
     """What this rank itself holds before each step, and at the end."""
     before = []
 
-    def zero_grads(store, real=DataParallel.zero_grads):
+    def zero_grads(store, real=ParameterStore.zero_grads):
         real(store)
         before.append(held_by(store))
 
-    with mock.patch.object(DataParallel, "zero_grads", zero_grads):
+    with mock.patch.object(ParameterStore, "zero_grads", zero_grads):
         seen = observe(settings)
     return numbers(seen) | {"held": [*before, held_by(seen["store"])]}
 
@@ -241,7 +241,7 @@ def dropout_seeds(settings):
     def spy(batch, rate, *site):
         dropout = real(batch, rate, *site)
         if dropout.rate:
-            seeds[batch.place[1:3], site[:2] if site[0] != "embedding" else site[:1]] = dropout.seed
+            seeds[batch.dropout_key[1:3], site[:2] if site[0] != "embedding" else site[:1]] = dropout.seed
         return dropout
 
     MicroBatch.dropout = spy

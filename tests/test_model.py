@@ -12,6 +12,7 @@ from harness import (
     LLAMA,
     assert_close,
     assert_same_run,
+    logits_of,
     numbers,
     observe,
     on_ranks,
@@ -28,11 +29,10 @@ from model.batch import MicroBatch
 from model.causal import causal_attention
 from model.decoder import Decoder
 from model.rotary import frequencies
-from model.sampling import logits_of
 from model.settings import ModelSettings
-from parallel.data import DataParallel
+from parallel.data import ParameterStore
 from parallel.grid import Grid
-from parallel.shard import shard_of
+from parallel.spec import spec_of
 from precision.policy import Policy
 from run.parse import load
 
@@ -40,8 +40,8 @@ from run.parse import load
 def fresh(settings, dtype=torch.float64):
     s = load(settings)
     decoder = Decoder(s, Grid(), Policy(dtype, dtype))
-    store = DataParallel(decoder.named(), decoder.blocks(), Grid(), s, dtype)
-    store.fill(lambda name, shard: shard.initial_value(name, 0, torch.device("cpu")))
+    store = ParameterStore(decoder.named(), decoder.blocks(), Grid(), s, dtype)
+    store.fill(lambda name, spec: spec.initial_value(name, 0, torch.device("cpu")))
     return decoder
 
 
@@ -146,7 +146,7 @@ def test_a_prefix_gives_the_start_of_the_whole(length):
 def test_initial_deviations(settings, deviations):
     parameters = {name.removeprefix("layers."): p for name, p in fresh(settings | {"hidden_size": 256}).named().items()}
     for name, want in deviations.items():
-        assert parameters[name][: shard_of(parameters[name]).shape[0]].std().item() == pytest.approx(want, rel=0.08), (
+        assert parameters[name][: spec_of(parameters[name]).shape[0]].std().item() == pytest.approx(want, rel=0.08), (
             name
         )
 

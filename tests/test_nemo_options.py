@@ -54,7 +54,7 @@ def watch(settings, flags=""):
         blocks = [block for segments in pipeline.chunks.values() for segment in segments for block in segment]
 
         def before_block(block, arguments):
-            if arguments[0].place:
+            if arguments[0].dropout_key:
                 run.calls[getattr(block, "index", "embedding")] += 1
             if block is blocks[0] and grid.pp.size == 1 and len(run.batches) == 1:
                 run.prefetched |= all(bucket.gathering for bucket in store.of_block[blocks[1]])

@@ -13,7 +13,7 @@ from parallel.collectives import Group
 from parallel.grid import rank_groups
 from parallel.schedule import Op, Transfer, balance, order, program, simulate
 from parallel.settings import LayoutSettings
-from parallel.shard import Shard, constant
+from parallel.spec import Spec, constant
 
 AXES = {"tp": "tp", "cp": "cp", "pp": "pp", "dp": "dp", "dp_cp": "dp cp", "mp": "tp pp", "tp_dp_cp": "tp dp cp"}
 
@@ -112,15 +112,15 @@ def test_slices_agree_with_chunking_the_whole_tensor():
             shape[axis] *= tp * parts
         whole = torch.arange(1, math.prod(shape) + 1).view(shape)
         for rank in range(tp):
-            shard = Shard(tuple(shape), constant(0), Group(list(range(tp)), rank), axis, parts, multiple)
+            spec = Spec(tuple(shape), constant(0), Group(list(range(tp)), rank), axis, parts, multiple)
             want = whole
             if axis is not None:
                 padding = [*shape[:axis], -shape[axis] % (tp * multiple), *shape[axis + 1 :]]
                 padded = torch.cat([whole, whole.new_zeros(padding)], axis)
                 want = torch.cat([part.chunk(tp, axis)[rank] for part in padded.chunk(parts, axis)], axis)
             start, stop = sorted(rng.sample(range(want.numel() + 1), 2))
-            got = torch.zeros(shard.local_shape, dtype=torch.int64)
-            for local, box in shard.slices(start, stop):
+            got = torch.zeros(spec.local_shape, dtype=torch.int64)
+            for local, box in spec.slices(start, stop):
                 got[local] += whole[box]
             places = torch.arange(want.numel()).view(want.shape)
             assert torch.equal(got, want * ((start <= places) & (places < stop)))

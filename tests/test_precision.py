@@ -30,7 +30,7 @@ import train
 from ckpt.directory import find
 from errors import UserError
 from parallel.bucket import Bucket
-from parallel.data import DataParallel
+from parallel.data import ParameterStore
 from precision import engine
 from precision.scaler import LossScaler
 
@@ -122,22 +122,22 @@ def test_half_precision_follows_fp32(data, model, precision, tolerance):
         assert_close(got["loss"], want["loss"], tolerance)
         assert_close(got["grad_norm"], want["grad_norm"], 5 * tolerance)
     for bucket in half["store"].trainable:
-        assert bucket.weights.element_size() == (2 if bucket.like.matrix else 4)
+        assert bucket.weights.element_size() == (2 if bucket.spec.matrix else 4)
         assert bucket.master.dtype == bucket.grads.dtype == torch.float32
 
 
 @contextmanager
 def poisoned(steps, value=math.inf, rank=0):
     """One element of one gradient on one rank, before any reduction."""
-    real, calls = DataParallel.finish_grads, []
+    real, calls = ParameterStore.finish_grads, []
 
     def finish_grads(store):
         calls.append(0)
         if len(calls) in steps and store.grid.world.rank == rank:
-            next(b for b in store.of_block[None] if b.trainable and not b.like.copies).grads[0] = value
+            next(b for b in store.of_block[None] if b.trainable and not b.spec.copies).grads[0] = value
         real(store)
 
-    with mock.patch.object(DataParallel, "finish_grads", finish_grads):
+    with mock.patch.object(ParameterStore, "finish_grads", finish_grads):
         yield
 
 

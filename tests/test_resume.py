@@ -38,7 +38,7 @@ from ckpt.directory import find
 from ckpt.write import RankFile
 from data.corpus import Samples
 from errors import UserError
-from parallel.shard import Shard
+from parallel.spec import Spec
 
 DROPOUT = {"hidden_dropout": 0.1, "attention_dropout": 0.1}
 
@@ -199,7 +199,7 @@ def observed(settings):
 
 def as_if_initialised(stored, settings):
     """The metrics of a run that loads nothing, but whose initial weights happen to be the stored ones."""
-    with mock.patch.object(Shard, "initial_value", lambda _, name, *__: stored[f"weights/{name}"]):
+    with mock.patch.object(Spec, "initial_value", lambda _, name, *__: stored[f"weights/{name}"]):
         return observe(settings | {"ckpt_dir": None})["metrics"]
 
 

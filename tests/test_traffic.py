@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 from harness import EVO2, LLAMA, observe, on_ranks, spelled_out
 
-from parallel.data import DataParallel
+from parallel.data import ParameterStore
 from run.parse import load
 from tools.plan import costs_of
 
@@ -27,14 +27,14 @@ CASES = {
 
 def sent(settings):
     """Bytes per group during the step, and the bytes of the buckets' weights by kind."""
-    with mock.patch.object(DataParallel, "whole"):
+    with mock.patch.object(ParameterStore, "whole"):
         seen = observe(settings)
     grid, sizes = seen["grid"], {"layers": 0, "ends": 0, "vectors": 0, "vectors copied": 0}
     for block, buckets in seen["store"].of_block.items():
         for bucket in buckets:
             kind = "vectors" if block is None else "ends" if type(block).__name__ == "Head" else "layers"
             sizes[kind] += bucket.weights.nbytes
-            sizes["vectors copied"] += bucket.master.nbytes * bool(bucket.like.copies)
+            sizes["vectors copied"] += bucket.master.nbytes * bool(bucket.spec.copies)
     return {name: getattr(grid, name).bytes_sent for name in ("tp", "cp", "pp", "shards", "replicas")} | sizes
 
 
@@ -95,10 +95,10 @@ def test_plan_predicts_the_busiest_ranks_traffic(ranks, name):
 
 def resident_bytes(settings):
     store = observe(settings)["store"]
-    buffers = [x for b in store.trainable if b.like.matrix for x in (b.weights, b.weight_shard, b.grads, b.grad_shard)]
+    buffers = [x for b in store.trainable if b.spec.matrix for x in (b.weights, b.weight_shard, b.grads, b.grad_shard)]
     storages = {x.untyped_storage().data_ptr(): x.untyped_storage().size() for x in buffers}
-    masters = sum(b.master.nbytes for b in store.trainable if b.like.matrix)
-    return (sum(storages.values()) + 3 * masters) / sum(b.weights.numel() for b in store.trainable if b.like.matrix)
+    masters = sum(b.master.nbytes for b in store.trainable if b.spec.matrix)
+    return (sum(storages.values()) + 3 * masters) / sum(b.weights.numel() for b in store.trainable if b.spec.matrix)
 
 
 def test_bytes_per_parameter():

@@ -12,7 +12,7 @@ from itertools import product
 
 from data.tokenizer import load_tokenizer
 from errors import Parser, UserError, flag
-from parallel.schedule import simulate
+from parallel.schedule import duration, simulate
 from run.build import count_parameters, training_flops, whole_shapes
 from run.costs import Costs
 from run.flags import read_flags
@@ -32,9 +32,9 @@ def main(argv: list[str]) -> None:
     card, given = convert(args.gpu_memory, float, "--gpu-memory") * GIB, load(read_flags(flags))
     given.vocab_size = given.vocab_size or load_tokenizer(given).vocab_size
     costs = costs_of(given)
-    s, gpus = costs.s, (given.devices or 1) * (given.num_nodes or 1)
+    s, gpus = costs.s, count_gpus(given)
 
-    total, tokens = sum(map(math.prod, whole_shapes(s).values())), s.batch * s.seq_length
+    total, tokens = sum(map(math.prod, whole_shapes(s).values())), s.global_batch * s.seq_length
     print(f"model   {count_parameters(s):,} trained parameters of {total:,} values, layers {s.pattern}")
     print(f"step    {tokens:,} tokens, {tokens * training_flops(s) / 1e12:,.1f} TFLOP")
     print(f"layout  {gpus} GPU(s), {s.precision}, {describe(costs)}")
@@ -50,8 +50,8 @@ def main(argv: list[str]) -> None:
 
     verdict = "fits" if peak(costs) <= HEADROOM * card else "does not fit"
     print(f"\nThis layout {verdict} cards of {card / GIB:g} GiB, with {1 - HEADROOM:.0%} to spare.", end=" ")
-    fitting = alternatives(replace(given, global_batch_size=s.batch, grad_acc_batches=None), card)
-    print("These do, by least idle and repeated work:" if fitting else "Nor does any usual one: use more GPUs.")
+    fitting = alternatives(replace(given, global_batch_size=s.global_batch, grad_acc_batches=None), card)
+    print("These do, the likely fastest first:" if fitting else "Nor does any usual one: use more GPUs.")
     for other in fitting[:8]:
         sent = max(sum(other.traffic(stage).values()) for stage in range(other.pp))
         print(f"  {describe(other):84}{peak(other) / GIB:6.1f} GiB{bubble(other):5.0%} idle{sent / GIB:8.1f} GiB sent")
@@ -59,9 +59,12 @@ def main(argv: list[str]) -> None:
         print("For the first:", " ".join(flags_of(fitting[0].s)))
 
 
+def count_gpus(given: Settings) -> int:
+    return (given.devices or 1) * (given.num_nodes or 1)
+
+
 def costs_of(given: Settings) -> Costs:
-    gpus = (given.devices or 1) * (given.num_nodes or 1)
-    return Costs(resolve(given, gpus, given.devices or 1, planning=True), gpus)
+    return Costs(resolve(given, count_gpus(given), given.devices or 1, planning=True), count_gpus(given))
 
 
 def describe(costs: Costs) -> str:
@@ -98,7 +101,7 @@ def timeline(costs: Costs) -> list[str]:
     ends = simulate(costs.pp, costs.s.chunks_per_stage, costs.microbatches, costs.kinds)
     rows = [["."] * max(ends.values()) for _ in range(costs.pp)]
     for op, end in ends.items():
-        length = 2 if op.kind == "B" and "W" not in costs.kinds else 1
+        length = duration(op, costs.kinds)
         letter = op.kind.lower() if op.chunk // costs.pp % 2 else op.kind
         rows[op.chunk % costs.pp][end - length : end] = letter * length
     half = DRAWN_TIME // 2
@@ -108,7 +111,7 @@ def timeline(costs: Costs) -> list[str]:
 
 def alternatives(given: Settings, card: float) -> list[Costs]:
     """For each way to divide the GPUs, the cheapest sharding and recompute that fit."""
-    gpus, layers, found = (given.devices or 1) * (given.num_nodes or 1), len(given.pattern), []
+    gpus, layers, found = count_gpus(given), len(given.pattern), []
     sizes = [n for n in range(1, gpus + 1) if gpus % n == 0]
     every = "activation_checkpoint_recompute_num_layers"
     recomputes: list[dict] = [{}, {every: 1}, {every: math.isqrt(layers), "nested_recompute": True}]

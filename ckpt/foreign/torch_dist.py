@@ -27,7 +27,7 @@ from ckpt.foreign.pickles import read_torch, unpickle
 from ckpt.foreign.source import Adam
 from ckpt.index import reading
 from errors import UserError, require
-from parallel.shard import Box
+from parallel.spec import Box
 
 ALIGNMENT = 64
 BUCKET = r"optimizer\.distributed\.dp_group_idx_(\d+)\.gbuf_idx_0\.dtype_[^)]*\)\.bucket_idx_(\d+)\.param"

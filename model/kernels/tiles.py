@@ -11,10 +11,12 @@ A test for None is settled at compile time, so a state that is absent costs noth
 import triton
 import triton.language as tl
 
+from model.kernels import reference
+
 LANES = tl.constexpr(32)
 CHUNK = tl.constexpr(16)
 TILE = tl.constexpr(256)
-HALO = tl.constexpr(6)  # the featurizer's part of a state
+HALO = tl.constexpr(reference.HALO)
 
 kernel = triton.jit(do_not_specialize=["batch", "length", "group_width"])
 

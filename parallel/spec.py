@@ -1,4 +1,4 @@
-"""Each parameter says once which slices of which whole tensor it holds, and who else holds the same.
+"""Each parameter has a `Spec`: which slices of which whole tensor it holds, and who else holds the same.
 
 Initialisation, gradient sums, the gradient norm, saving and loading all read this description, and so none of them
 knows about layers. A parameter is born with a shape but no memory; parallel/data.py gives it some.
@@ -36,7 +36,7 @@ def constant(value: float) -> Init:
 
 
 @dataclass(frozen=True)
-class Shard:
+class Spec:
     shape: tuple[int, ...]  # of the whole tensor
     init: Init
     tp: Group
@@ -83,12 +83,12 @@ class Shard:
 
     def parameter(self, trainable: bool = True) -> nn.Parameter:
         parameter = nn.Parameter(torch.zeros(()).expand(self.local_shape), trainable)
-        vars(parameter)["shard"] = self
+        vars(parameter)["spec"] = self
         return parameter
 
 
-def shard_of(parameter: Tensor) -> Shard:
-    return vars(parameter)["shard"]
+def spec_of(parameter: Tensor) -> Spec:
+    return vars(parameter)["spec"]
 
 
 def _boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:
