@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -10,7 +9,7 @@ from model.batch import MicroBatch
 from model.causal import causal_attention
 from model.linear import ColumnLinear, RowLinear
 from model.rotary import Rotary, split_heads
-from model.runtime import Runtime
+from model.runtime import Runtime, half_on_hopper
 from model.settings import ModelSettings
 from parallel.context import balanced_attention
 
@@ -48,4 +47,4 @@ class Attention(nn.Module):
     def _like_gpt2_on_hopper(self, batch: MicroBatch, qkv: Tensor) -> bool:
         """The one case in which a kernel of ours beats cuDNN's."""
         plain = self.layout[1:] == (3, 64) and not self.rotary and self.cp.size == 1 and batch.documents is None
-        return plain and qkv.is_cuda and qkv.element_size() == 2 and torch.cuda.get_device_capability()[0] == 9
+        return plain and half_on_hopper(qkv)

@@ -12,14 +12,15 @@ from torch import Tensor, nn
 
 from model.batch import MicroBatch
 from model.linear import ColumnLinear, RowLinear, WithOwnGradients
-from model.runtime import Runtime
+from model.runtime import Runtime, half_on_hopper
 from model.settings import ModelSettings
 from parallel.tape import Deferred
-from precision.matmul import Operand
+from precision.matmul import Matmuls, Operand
 from precision.policy import widen
 
 ACTIVATIONS = {"gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "silu": F.silu, "none": lambda a: a}
 GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
+LARGE = 2**24  # values of h, from which on a matmul of ours keeps a GPU as busy as cuBLAS does
 
 
 class MLP(nn.Module):
@@ -29,8 +30,9 @@ class MLP(nn.Module):
         self.activation = GATES.get(settings.mlp_activation, settings.mlp_activation)
         if layer > 0 and settings.remove_activation_post_first_layer:
             self.activation = "none"
-        self.activate = runtime.kernels.activate if runtime.kernels else activate
-        self.activate_backward = runtime.kernels.activate_backward if runtime.kernels else activate_backward
+        self.kernels, self.tp = runtime.kernels, runtime.tp
+        self.activate = self.kernels.activate if self.kernels else activate
+        self.activate_backward = self.kernels.activate_backward if self.kernels else activate_backward
         parts = 2 if self.gated else 1
         self.fc1 = ColumnLinear(d, parts * width, settings.input_std, runtime.tp, bias=bias, parts=parts)
         self.fc2 = RowLinear(width, d, settings.output_std, runtime.tp, bias=bias)
@@ -39,18 +41,32 @@ class MLP(nn.Module):
         return WithOwnGradients.apply(x, self, batch.deferred)
 
     def output(self, x: Tensor) -> tuple[Tensor, tuple[Operand, Tensor]]:
-        wide, kept_x = self.fc1.output(x)  # [T, F/tp], or [T, 2F/tp]
-        h = self.activate(wide, self.activation, self.gated, self.fc2.matmuls.input_cast())  # [T, F/tp]
+        if self.kernels and self._gate_joins_matmuls(x):
+            kept_x, (wide, h) = x, self.kernels.widen_and_gate(self.tp.spread(x).wait(), self.fc1.weight)
+        else:
+            wide, kept_x = self.fc1.output(x)  # [T, F/tp], or [T, 2F/tp]
+            h = self.activate(wide, self.activation, self.gated, self.fc2.matmuls.input_cast())  # [T, F/tp]
         y, _ = self.fc2.output(h)
         return y, (kept_x, wide)
 
     def gradients(self, dy: Tensor, kept: tuple[Operand, Tensor], deferred: Deferred | None) -> Tensor:
         kept_x, wide = kept
-        dh, kept_dy = self.fc2.input_grad(dy)
-        casts = self.fc2.matmuls.input_cast(), self.fc1.matmuls.grad_cast()
-        h, d_wide, sums = self.activate_backward(wide, dh, self.activation, self.gated, self.fc1.learns_bias, *casts)
+        if self.kernels and self._gate_joins_matmuls(dy):
+            kept_dy, sums = self.tp.spread(dy).wait(), None
+            h, d_wide = self.kernels.gate_gradients(kept_dy, self.fc2.weight, wide)
+        else:
+            dh, kept_dy = self.fc2.input_grad(dy)
+            bias, casts = self.fc1.learns_bias, (self.fc2.matmuls.input_cast(), self.fc1.matmuls.grad_cast())
+            h, d_wide, sums = self.activate_backward(wide, dh, self.activation, self.gated, bias, *casts)
         self.fc2.weight_grad(kept_dy, h, deferred)
         return self.fc1.gradients(d_wide, kept_x, deferred, sums)
+
+    def _gate_joins_matmuls(self, x: Tensor) -> bool:
+        """The one case in which a matmul of ours beats cuBLAS's: Evo2's linear gate, without FP8 or adapters."""
+        plain = all(type(linear.matmuls) is Matmuls and linear.bias is None for linear in (self.fc1, self.fc2))
+        d, width = self.fc2.weight.shape
+        fits = d % 8 == 0 and width % 8 == 0 and len(x) * width >= LARGE
+        return self.activation == "none" and plain and fits and half_on_hopper(x)
 
 
 # A cast is an offer: a kernel may write its result in FP8 at once (precision/fp8.py). These leave that to the linears.

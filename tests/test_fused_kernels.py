@@ -108,6 +108,22 @@ def test_activation_in_fp8_rounds_saturates_and_notes_its_amax(activation, gated
         assert_close(torch.cat([cast.amax, x.inverse_scale * cast.scale]), [want.abs().max().item(), 1], 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "width"), [(2200, 8, 136), (3, 72, 8), pytest.param(9001, 1928, 2056, marks=pytest.mark.gpu)]
+)
+def test_the_gate_in_its_matmuls(monkeypatch, tokens, hidden, width):
+    monkeypatch.setattr("model.kernels.gate.FORWARD_PROGRAMS", 5)
+    x, dy = normal(tokens, hidden, dtype=HALF), normal(tokens, hidden, dtype=HALF)
+    fc1, fc2 = normal(2 * width, hidden, dtype=HALF), normal(hidden, width, dtype=HALF)
+    wide, h = kernels.widen_and_gate(x, fc1)
+    assert_close(wide, x.double() @ fc1.double().T, TOLERANCE[HALF])
+    want, d_wide, _ = mlp.activate_backward(wide.double(), dy.double() @ fc2.double(), "none", True, False)
+    assert_close(h, want, TOLERANCE[HALF])
+    again, got = kernels.gate_gradients(dy, fc2, wide)
+    assert torch.equal(again, h)
+    assert_close(got, d_wide, TOLERANCE[HALF])
+
+
 @either_dtype
 @pytest.mark.parametrize(
     ("groups", "queries", "size", "turned"), [(3, 2, 12, True), (2, 1, 64, True), (3, 1, 7, False)]
@@ -220,6 +236,25 @@ def test_a_whole_step_under_tensor_parallelism():
     cases = [GPT | BRIEF | {"tp": 2}, LLAMA | BRIEF | {"tp": 2, "sequence_parallel": False}]
     for case, ranks in zip(cases, on_ranks(2, with_kernels, cases)):
         assert_same_run(ranks[0], observe(case | {"tp": 1}), 1e-5)
+
+
+def with_gate_kernels(settings):
+    """The run, and how often the gate went forward and backward in its matmuls."""
+    spies = {name: mock.Mock(wraps=getattr(kernels, name)) for name in ("widen_and_gate", "gate_gradients")}
+    with mock.patch.multiple(mlp, LARGE=0, half_on_hopper=lambda _: True), mock.patch.multiple(kernels, **spies):
+        return with_kernels(settings), [spy.call_count for spy in spies.values()]
+
+
+def test_a_whole_step_with_the_gate_in_its_matmuls():
+    """Layer 0 has an activation, and so never takes that way; nor do adapted or biased linears."""
+    base = LLAMA | BRIEF | {"remove_activation_post_first_layer": True, "ffn_hidden_size": 16, "micro": 2}
+    base |= {"precision": "fp16", "loss_scale": 64}
+    cases = [base | {"tp": 2}, base | {"tp": 2, "sequence_parallel": False, "schedule": "zero-bubble"}]
+    for (run, calls), _ in on_ranks(2, with_gate_kernels, cases):
+        assert calls == [1, 1]
+        assert_same_run(run, observe(base), 3e-3)
+    for change in ({"lora_dim": 2, "lora_targets": "*.fc2"}, {"add_bias_linear": True}, {"ffn_hidden_size": 12}):
+        assert with_gate_kernels(base | change)[1] == [0, 0]
 
 
 def test_recompute_repeats_a_half_precision_stream_to_the_bit():

@@ -58,7 +58,7 @@ def load(matrix, quad, channel, inside, tokens, WIDTH: tl.constexpr):
 
 @triton.jit
 def store(result, tile, quad, channel, inside, tokens, WIDTH: tl.constexpr):
-    """Write a tile of a [tokens, WIDTH] matrix; `_result` says how."""
+    """Write a tile of a [tokens, WIDTH] matrix; `_over` or `_in_fp8` says how."""
     rows, columns, scale, inverse_scale, amax = result
     if scale is not None:
         a, b, c, d = [tl.abs(x) for x in tile]
@@ -111,7 +111,7 @@ def activation_backward(
 
 def activate(wide: Tensor, activation: str, gated: bool, cast: Cast | None = None) -> Tensor | Float8:
     shape = len(wide), wide.size(1) // (1 + gated)
-    h, out = _result(wide.new_empty(shape), cast, rows=True, columns=False)
+    h, out = _in_fp8(shape, cast, rows=True, columns=False) if cast else _over(wide.new_empty(shape))
     _launch(activation_forward, (wide, out), shape, activation, gated)
     return h
 
@@ -125,20 +125,24 @@ def activate_backward(
     h_cast: Cast | None = None,
     grad_cast: Cast | None = None,
 ) -> tuple[Tensor | Float8, Tensor | Float8, Tensor | None]:
-    h, h_out = _result(dh, h_cast, rows=False, columns=True)
-    d_wide, d_wide_out = _result(wide, grad_cast, rows=True, columns=True)
+    h, h_out = _in_fp8(dh.shape, h_cast, rows=False, columns=True) if h_cast else _over(dh)
+    d_wide, d_wide_out = _in_fp8(wide.shape, grad_cast, rows=True, columns=True) if grad_cast else _over(wide)
     sums = wide.new_empty(_bands(len(wide)), wide.size(1), dtype=torch.float32) if bias else None
     _launch(activation_backward, (wide, dh, h_out, d_wide_out, sums), dh.shape, activation, gated)
     return h, d_wide, sums
 
 
-def _result(plain: Tensor, cast: Cast | None, rows: bool, columns: bool) -> tuple[Tensor | Float8, tuple]:
-    """A result, and what `store` needs to write it: over `plain`, or else to new FP8 matrices of its shape."""
-    if cast is None:
-        return plain, (plain, None, None, None, None)
+# Each of these two gives a result, and what `store` needs to write it.
+
+
+def _over(x: Tensor) -> tuple[Tensor, tuple]:
+    return x, (x, None, None, None, None)
+
+
+def _in_fp8(shape: tuple[int, ...], cast: Cast, rows: bool, columns: bool) -> tuple[Float8, tuple]:
     x = Float8(
-        plain.new_empty(plain.shape, dtype=cast.dtype) if rows else None,
-        plain.new_empty(plain.shape[::-1], dtype=cast.dtype) if columns else None,
+        cast.scale.new_empty(shape, dtype=cast.dtype) if rows else None,
+        cast.scale.new_empty(shape[::-1], dtype=cast.dtype) if columns else None,
         torch.empty_like(cast.scale),
         cast.dtype,
     )
