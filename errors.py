@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 import traceback
+from pathlib import Path
 from typing import Any, NoReturn
 
 
@@ -22,6 +23,11 @@ def require(condition: object, message: str) -> None:
 def flag(name: str) -> str:
     """A setting as the user types it."""
     return "--" + name.replace("_", "-")
+
+
+def user_path(text: str | Path) -> Path:
+    """With `~` expanded, as a shell would. Unlike pathlib, os.path raises nothing for a user who does not exist."""
+    return Path(os.path.expanduser(text))
 
 
 def first_few(items: list[str], count: int) -> str:

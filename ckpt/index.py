@@ -45,7 +45,8 @@ RUN = STORAGE | {  # enough to use the model, and to resume
     "progress": PROGRESS | {"val_loss?": float},
     "counters": {"adam_updates": int, "scaler?": SCALER},
     "tokenizer?": str,
-    "base?": {"paths": [str], "tensors": [str], "fingerprint": int},
+    "dna?": bool,
+    "base?": {"paths": [str], "tensors": [str], "fingerprint": int, "excerpts?": int},
 }
 
 

@@ -111,7 +111,7 @@ def open_corpus(
     name, splits = open_splits(settings, tokenizer)
     rule = LossRule(
         eod=tokenizer.eod,
-        dna=wants_dna_loss(settings, splits[0], hyena),
+        dna=tokenizer.is_bytes and wants_dna_loss(settings, splits[0], hyena),
         renormalize=settings.renormalize_loss,
         mask_eod_inputs=settings.eod_mask_loss,
         mask_eod_labels=settings.eod_pad_in_loss_mask,
@@ -160,8 +160,8 @@ def orders(
 
 
 def wants_dna_loss(settings: DataSettings, parts: list[Part], hyena: bool) -> bool:
-    if settings.dna_loss is not None or not settings.uses_bytes:
-        return bool(settings.dna_loss)
+    if settings.dna_loss is not None:
+        return settings.dna_loss
     votes = {kind == "fasta" or (kind == "tokens" and hyena) for part in parts for kind in part.formats}
     require(len(votes) <= 1, "--data-path mixes DNA with other data; choose --dna-loss or --no-dna-loss for all of it")
     if True not in votes:

@@ -20,7 +20,7 @@ from typing import BinaryIO, TextIO
 
 import numpy as np
 
-from data.dna import looks_like_dna
+from data.dna import SEQUENCE_BYTES, looks_like_dna
 from errors import UserError, require
 
 Piece = tuple[str | None, bytes]
@@ -35,6 +35,8 @@ JSONL_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 OTHER_FORMATS = {".fastq", ".fq", ".gb", ".gbk", ".gbff", ".fai", ".bin", ".idx", ".parquet", ".zip", ".zst", ".tar"}
 FASTA_LETTERS = (string.ascii_letters + "-*.@#").encode()
 STRANGERS_TO_ZERO = bytes(byte if byte in FASTA_LETTERS + b">" else 0 for byte in range(256))
+# Evo2's data has # between contigs, but there only bases follow it.
+COMMENT = re.compile(rf"#[^\n>]{{0,79}}?[^\s>{re.escape(SEQUENCE_BYTES.decode())}][^\n>]{{0,40}}")
 SAVE_AS = "save it as UTF-8 (if it is compressed, end its name in .gz, .bz2 or .xz)"
 
 
@@ -103,6 +105,8 @@ def fasta_pieces(file: TextIO, path: Path) -> Iterator[Piece]:
     """All records of a block are cleaned in one call: a call for each would cost more than its bases."""
     header = None  # of the record that the last block ended in
     while block := file.read(BLOCK):
+        if "#" in block[-80:]:  # it may start a comment
+            block += file.readline(80)
         if block.rfind(">") > block.rfind("\n"):  # finish the header that the block ends in
             rest = file.readline(LONGEST_HEADER)
             require(len(rest) < LONGEST_HEADER, f"{path} has a header of over a million characters; is it FASTA?")
@@ -119,6 +123,8 @@ def fasta_pieces(file: TextIO, path: Path) -> Iterator[Piece]:
             record = bases.count(b">", 0, bases.index(0))
             stranger = lines[record].lstrip(FASTA_LETTERS.decode() + " \t\n")[0]
             raise UserError(f"{path}: record {headers[record]!r:.80} holds {stranger!r}, which is no base; remove it")
+        if b"#" in bases and (comment := COMMENT.search(">".join(lines))):
+            raise UserError(f"{path} has {comment[0]!r} among its bases, which looks like a comment; remove it")
         continued, *started = bases.split(b">", len(lines) - 1)
         if continued:
             yield None, continued

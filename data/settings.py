@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated
 
 from data.sources import parse_data_path, parse_split, read_blend, require_file
-from errors import require
+from errors import require, user_path
 
 
 @dataclass(kw_only=True)
@@ -22,7 +22,7 @@ class DataSettings:
     index_mapping_dir: Annotated[str | None, "the cache of prepared files and indices (default: ~/.cache/plait)"] = None
     workers: Annotated[int, "threads that read batches ahead; 0 reads each when it is needed"] = 2
 
-    tokenizer: Annotated[str, "`bytes`, or the path of a tokenizer.json"] = "bytes"
+    tokenizer: Annotated[str, "the path of a tokenizer.json; with `bytes`, loaded weights keep their own"] = "bytes"
     vocab_path: Annotated[str | None, "a GPT-2 style vocab.json, given with --merges-path"] = None
     merges_path: Annotated[str | None, "a GPT-2 style merges.txt, given with --vocab-path"] = None
     eod_token: Annotated[str | None, "the BPE token that ends a document (default: <|endoftext|> or its like)"] = None
@@ -37,13 +37,13 @@ class DataSettings:
     renormalize_loss: Annotated[bool, "divide the DNA loss by the sum of weights, not by the number of tokens"] = True
 
     @property
-    def uses_bytes(self) -> bool:
-        return self.tokenizer == "bytes" and self.vocab_path is None
+    def names_tokenizer(self) -> bool:
+        return self.tokenizer != "bytes" or self.vocab_path is not None
 
     @property
     def cache_dir(self) -> Path:
         if self.index_mapping_dir:
-            return Path(self.index_mapping_dir).expanduser()
+            return user_path(self.index_mapping_dir)
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "plait"
 
     def check_data(self) -> None:
@@ -76,5 +76,3 @@ class DataSettings:
             require_file(self.merges_path, "--merges-path")
         elif self.tokenizer != "bytes":
             require_file(self.tokenizer, "--tokenizer (`bytes`, or a tokenizer.json)")
-        require(not (self.uses_bytes and self.eod_token), f"--eod-token {self.eod_token} needs a BPE tokenizer")
-        require(self.uses_bytes or not self.dna_loss, "--dna-loss reads tokens as letters; use --tokenizer bytes")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from data.yaml_file import read_yaml
-from errors import require
+from errors import require, user_path
 
 SPLITS = ("train", "validation", "test")
 HALVES = (".bin", ".idx")
@@ -38,14 +38,19 @@ def parse_data_path(words: list[str]) -> list[DataSource]:
         sources = [locate(path, number(weight, "--data-path")) for weight, path in zip(words[::2], words[1::2])]
         require(any(source.weight for source in sources), "--data-path: every weight is 0; raise one")
         return [source for source in sources if source.weight]
-    twins = {word[:-3] + "bin" for word in words if word.endswith(".idx")}  # `PREFIX.*` names each pair twice
-    sources = [locate(word, None) for word in words if word not in twins]
+    sources = [locate(word, None) for word in without_twins(words)]
     raw = tuple(source.paths[0] for source in sources if source.raw)
     return [source for source in sources if not source.raw] + ([DataSource(raw, True, None)] if raw else [])
 
 
+def without_twins(words: list[str]) -> list[str]:
+    """`PREFIX.*` names each pair twice."""
+    twins = {word[:-3] + "bin" for word in words if word.endswith(".idx")}
+    return [word for word in words if word not in twins]
+
+
 def locate(word: str, weight: float | None) -> DataSource:
-    path = Path(os.path.expanduser(word))
+    path = user_path(word)
     if os.path.isfile(path) and path.suffix not in HALVES:
         return DataSource((path,), True, weight)
     if not any(os.path.exists(f"{path}{half}") for half in HALVES):
@@ -74,7 +79,7 @@ def read_blend(path: str, folder: str | None) -> list[list[DataSource]]:
         require(complete, f"{where} must have {', '.join(keys)} and nothing else, but is {entry!s:.300}")
         split = entry["dataset_split"].strip().lower()
         require(split in SPLITS, f"{where}: dataset_split is {split!r}; use train, validation or test")
-        prefix = Path(os.path.expanduser(folder or ""), os.path.expanduser(entry["dataset_prefix"]))
+        prefix = user_path(folder or "") / user_path(entry["dataset_prefix"])
         prefix = token_prefix(prefix, f"{where} (relative prefixes start at --dataset-dir)")
         if weight := number(entry["dataset_weight"], f"{where}, dataset_weight"):
             splits[split].append((prefix, weight))
@@ -87,9 +92,8 @@ def read_blend(path: str, folder: str | None) -> list[list[DataSource]]:
 
 
 def require_file(name: str, where: str) -> Path:
-    path = os.path.expanduser(name)  # unlike pathlib, os.path raises nothing for an impossible name
-    require(os.path.isfile(path), f"{where}: there is no file {name}")
-    return Path(path)
+    require(os.path.isfile(user_path(name)), f"{where}: there is no file {name}")
+    return user_path(name)
 
 
 def number(word: str, where: str) -> float:

@@ -2,21 +2,21 @@
 
 import json
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from data.settings import DataSettings
-from errors import UserError, require
+from errors import UserError, require, user_path
 
+BYTES = json.dumps({"kind": "bytes"})
 USUAL_EOD_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "<eod>", "<EOD>")
 
 
 class ByteTokenizer:
     """Evo2's tokenizer: 0 ends a document, 1 pads, and ids from 256 up are never used."""
 
-    vocab_size = 512
+    is_bytes, vocab_size = True, 512
     eod, packed_eod = 0, b"\0"
     dtype: np.dtype = np.dtype("u1")  # of an id in a .bin file
 
@@ -32,11 +32,13 @@ class ByteTokenizer:
 
     def to_json(self) -> str:
         """All that `tokenizer_from_json` needs."""
-        return json.dumps({"kind": "bytes"})
+        return BYTES
 
 
 class BpeTokenizer:
     """Encodes the text alone, whatever its definition says of start tokens, truncation and padding."""
+
+    is_bytes = False
 
     def __init__(self, definition: dict, eod_token: str | None) -> None:
         try:
@@ -73,9 +75,16 @@ class BpeTokenizer:
 Tokenizer = ByteTokenizer | BpeTokenizer
 
 
-def load_tokenizer(settings: DataSettings) -> Tokenizer:
-    if settings.uses_bytes:
-        return ByteTokenizer()
+def load_tokenizer(settings: DataSettings, stored: str | None = None) -> Tokenizer:
+    """The one that the settings name; or else the one that was `stored` with loaded weights; or else bytes."""
+    eod = settings.eod_token
+    tokenizer = read_bpe(settings) if settings.names_tokenizer else tokenizer_from_json(stored or BYTES, eod)
+    require(not (tokenizer.is_bytes and eod), f"--eod-token {eod} needs a BPE tokenizer")
+    require(tokenizer.is_bytes or not settings.dna_loss, "--dna-loss needs bytes, not a BPE tokenizer; leave it out")
+    return tokenizer
+
+
+def read_bpe(settings: DataSettings) -> BpeTokenizer:
     try:
         if settings.vocab_path and settings.merges_path:
             definition = gpt2_definition(read_text(settings.vocab_path), read_text(settings.merges_path))
@@ -89,9 +98,11 @@ def load_tokenizer(settings: DataSettings) -> Tokenizer:
         raise UserError(f"cannot read a tokenizer from {files}: {error}") from None
 
 
-def tokenizer_from_json(text: str) -> Tokenizer:
+def tokenizer_from_json(text: str, eod_token: str | None = None) -> Tokenizer:
     saved = json.loads(text)
-    return ByteTokenizer() if saved["kind"] == "bytes" else BpeTokenizer(saved["definition"], saved["eod_token"])
+    if saved["kind"] == "bytes":
+        return ByteTokenizer()
+    return BpeTokenizer(saved["definition"], eod_token or saved["eod_token"])
 
 
 def gpt2_definition(vocabulary: str, merges: str) -> dict:
@@ -110,4 +121,4 @@ def gpt2_definition(vocabulary: str, merges: str) -> dict:
 
 
 def read_text(path: str) -> str:
-    return Path(path).expanduser().read_text(encoding="utf-8-sig")
+    return user_path(path).read_text(encoding="utf-8-sig")

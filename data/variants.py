@@ -19,6 +19,10 @@ class Variant:
     line: int
 
     @property
+    def size(self) -> int:
+        return max(len(self.ref), len(self.alt))
+
+    @property
     def spelled_out(self) -> bool:
         """Not so: `*`, `.`, `<DEL>` and breakends."""
         return bool(re.fullmatch("[ACGTN]+", self.alt))
@@ -43,11 +47,12 @@ def read_vcf(path: Path) -> list[Variant]:
 
 
 def alleles_in_context(
-    variants: list[Variant], records: Iterable[tuple[str, bytes]], flank: int, path: Path
+    variants: list[Variant], records: Iterable[tuple[str, bytes]], flank: int, longest: float, path: Path
 ) -> Iterator[bytes]:
     """Two sequences per spelled-out variant, with up to `flank` bases on either side. All are checked first.
 
-    The shorter allele gets more bases on its right, or a deletion would score well just for being short.
+    The shorter allele gets more bases on its right, or a deletion would score well just for being short. The flanks
+    shrink where a sequence would be over `longest`.
     """
     wanted, genome, name = {variant.chrom for variant in variants}, {}, ""
     for header, bases in records:
@@ -65,9 +70,14 @@ def alleles_in_context(
             f"{path}, line {v.line}: REF is {v.ref}, but {v.chrom} has {there or 'ended'} at {v.pos}; "
             "use the assembly that the variants were called on",
         )
+        require(
+            not v.spelled_out or v.size <= longest,
+            f"{path}, line {v.line}: an allele has {v.size} bases, and this model takes {longest}; leave it out",
+        )
     for v in (v for v in variants if v.spelled_out):
         bases, start, stop = genome[v.chrom], v.pos - 1, v.pos - 1 + len(v.ref)
-        length = max(len(v.ref), len(v.alt)) + flank
+        side = flank if v.size + 2 * flank <= longest else int(longest - v.size) // 2
+        length = v.size + side
         tails = [allele.encode() + bases[stop : stop + length] for allele in (v.ref, v.alt)]
         for tail in tails:
-            yield bases[max(0, start - flank) : start] + tail[: min(length, *map(len, tails))]
+            yield bases[max(0, start - side) : start] + tail[: min(length, *map(len, tails))]

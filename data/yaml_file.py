@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from errors import UserError, require
+from errors import UserError, require, user_path
 
 LARGEST_FILE = 2**27  # bytes
 
@@ -40,7 +40,7 @@ def read_yaml(path: str | Path, spell: Callable[[str], str] = setting_name) -> A
         return mapping
 
     try:
-        with open(os.path.expanduser(path), "rb") as file:
+        with open(user_path(path), "rb") as file:
             require(os.path.getsize(file.name) <= LARGEST_FILE, f"{path} is over 128 MiB; is it the right YAML file?")
             root = yaml.compose(file, yaml.BaseLoader)
     except OSError as error:

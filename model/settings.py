@@ -1,5 +1,6 @@
 """The settings that define the network. The defaults are a tiny Llama."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -81,6 +82,11 @@ class ModelSettings:
     @property
     def vocabulary(self) -> int:
         return self.vocab_size or 512
+
+    @property
+    def longest_input(self) -> float:
+        learned = self.position_embedding_type == "learned_absolute"
+        return (self.max_position_embeddings or self.seq_length) if learned else math.inf
 
     def filters(self, kind: str) -> int:
         groups = {"S": self.num_groups_hyena_short, "D": self.num_groups_hyena_medium, "H": self.num_groups_hyena}

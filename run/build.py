@@ -21,7 +21,7 @@ from run.settings import Settings
 
 def build(s: Settings, grid: Grid) -> tuple[ParameterStore, Pipeline, Fp8 | None]:
     """This rank's part of a freshly initialised model: who holds its parameters, and who runs its layers."""
-    require(count_parameters(s), f"--freeze {' '.join(s.freeze or [])} leaves nothing to train")
+    require_trainable(s)
     fp8 = None
     if s.fp8:
         keep_weights = not s.shards_weights or grid.shards.size == 1
@@ -91,6 +91,10 @@ def whole_shapes(s: Settings, trainable_only: bool = False) -> dict[str, tuple[i
 def count_parameters(s: Settings) -> int:
     """Those that are trained."""
     return sum(map(math.prod, whole_shapes(s, trainable_only=True).values()))
+
+
+def require_trainable(s: Settings) -> None:
+    require(count_parameters(s), f"--freeze {' '.join(s.freeze or [])} leaves nothing to train")
 
 
 def training_flops(s: Settings) -> int:

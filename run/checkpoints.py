@@ -13,7 +13,7 @@ from ckpt.foreign.source import Source
 from ckpt.saver import Saver
 from data.corpus import Corpus
 from data.tokenizer import Tokenizer
-from errors import require
+from errors import require, user_path
 from parallel.grid import Grid
 from run.origin import Origin, choose_origin
 from run.settings import Settings
@@ -26,7 +26,8 @@ SLOW_DISK = 100e6  # bytes per second and rank: the guess until a save has been 
 def open_checkpoints(s: Settings, grid: Grid, tokenizer: Tokenizer, source: Source | None) -> Iterator["Checkpoints"]:
     """`source` is the one of `configure`. A save in flight is finished on any way out."""
     with _claim(s, grid) as newest:
-        source = open_source(newest) if newest else source
+        if newest and not (source and source.path == newest):
+            source = open_source(newest)
         origin = choose_origin(s, tokenizer.to_json(), source, has_saved=bool(newest))
         origin.progress.plan(s)
         with closing(Checkpoints(s, grid, tokenizer.to_json(), origin)) as checkpoints:
@@ -48,7 +49,7 @@ def _claim(s: Settings, grid: Grid) -> Iterator[Path | None]:
         )
         if s.resume_from_path:
             require(
-                Path(s.resume_from_path).expanduser().resolve() not in directory.published(folder.resolve())[:-1],
+                user_path(s.resume_from_path).resolve() not in directory.published(folder.resolve())[:-1],
                 f"{s.folder} has got further than --resume-from-path {s.resume_from_path}; to go back to it, choose "
                 "another --experiment-dir",
             )
@@ -57,10 +58,10 @@ def _claim(s: Settings, grid: Grid) -> Iterator[Path | None]:
 
 class Checkpoints:
     def __init__(self, s: Settings, grid: Grid, tokenizer: str, origin: Origin) -> None:
-        self.s, self.grid, self.tokenizer, self.origin = s, grid, tokenizer, origin
+        self.s, self.grid, self.origin = s, grid, origin
         self.folder = s.folder / "checkpoints"
         self.saver: Saver | None = None
-        self.pointer: dict[str, Any] = {}  # under LoRA, the index's entry that stands for the frozen weights
+        self.constant: dict[str, Any] = {"tokenizer": tokenizer}  # the index's entries that every save repeats
 
     def restore(self, state: State, corpus: Corpus) -> list[str]:
         """Load what the run starts from, and get ready to save. Return lines for the log."""
@@ -73,9 +74,11 @@ class Checkpoints:
         if s.disable_checkpointing:
             return origin.notes
 
+        self.constant["dna"] = corpus.train.rule.dna
         unsaved: set[str] = set()
         if s.lora_dim and origin.source:
-            unsaved, self.pointer = origin.names, {"base": adapters.point_to(origin.source, origin.names, self.folder)}
+            unsaved, checked = origin.names, origin.checkpoint.index["base"] if origin.checkpoint else None
+            self.constant["base"] = adapters.point_to(origin.source, unsaved, self.folder, checked)
             if origin.source.own:
                 with suppress(OSError):  # its own run must not prune it now
                     (origin.source.path / directory.KEEP).touch()
@@ -90,7 +93,7 @@ class Checkpoints:
     def save(self, progress: Progress) -> None:
         if self.saver:
             about = {"settings": asdict(self.s), "progress": asdict(progress), "counters": self.state.counters()}
-            self.saver.save(progress.step, about | {"tokenizer": self.tokenizer} | self.pointer)
+            self.saver.save(progress.step, about | self.constant)
             progress.val_loss = None  # it ranks one checkpoint only
             if not self.s.ckpt_async_save:
                 self.saver.wait()

@@ -3,6 +3,7 @@
 import argparse
 import shutil
 import typing
+from collections.abc import Iterator
 from typing import Any, Literal, get_args, get_origin
 
 from errors import Parser, UserError, flag
@@ -25,32 +26,51 @@ class _Help(argparse.RawDescriptionHelpFormatter):
 
 
 def read_flags(argv: list[str]) -> dict[str, Any]:
-    """The settings that the command line names, still as text."""
+    """The settings that train.py's command line names, still as text."""
     usage = "%(prog)s [--model-size NAME] [--config FILE] [--SETTING VALUE ...]"
     parser = Parser(None, DESCRIPTION, usage=usage, formatter_class=_Help)
-    parser.argument_default = argparse.SUPPRESS
-    parser.add_argument("--model-size", metavar="NAME", help="a preset of configs/: " + ", ".join(PRESETS))
-    parser.add_argument("--config", metavar="FILE", help="a YAML file of settings, such as `hidden_size: 768`")
+    sections: dict[str, Any] = {"options": parser}
+    for title, name, options in _flags():
+        if title not in sections:
+            sections[title] = parser.add_argument_group(title)
+        sections[title].add_argument(*nemo.SHORT.get(name, ()), flag(name), default=argparse.SUPPRESS, **options)
+    return vars(_parse(parser, argv))
+
+
+def parse_with_flags(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
+    """A tool's own arguments, and the settings among them. The tool's --help does not list those."""
+    own = list(parser._option_string_actions)
+    theirs = {name: options for _, name, options in _flags() if flag(name) not in own}
+    for name, options in theirs.items():
+        options["help"] = argparse.SUPPRESS
+        parser.add_argument(flag(name), default=argparse.SUPPRESS, **options)
+    arguments = _parse(parser, argv)
+    return arguments, {name: vars(arguments).pop(name) for name in theirs if name in arguments}
+
+
+def _parse(parser: Parser, argv: list[str]) -> argparse.Namespace:
+    arguments, unknown = parser.parse_known_intermixed_args(argv)
+    if unknown:
+        known = [name for name in parser._option_string_actions if name.startswith("--")]
+        raise UserError(f"{unknown[0]} is not an option{suggestion(unknown[0].split('=')[0], known)}")
+    return arguments
+
+
+def _flags() -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Each flag's section of --help, its setting's name, and what argparse needs to know."""
+    yield "options", "model_size", {"metavar": "NAME", "help": "a preset of configs/: " + ", ".join(PRESETS)}
+    yield "options", "config", {"metavar": "FILE", "help": "a YAML file of settings, such as `hidden_size: 768`"}
     for title, group in GROUPS.items():
-        section = parser.add_argument_group(title)
         for name, annotated in typing.get_type_hints(group, include_extras=True).items():
             text, default = get_args(annotated)[1], getattr(Settings, name, None)
             if isinstance(default, bool):
                 default = "on" if default else "off"
             if default is not None:
                 text += f" (default: {default})"
-            spellings = [*nemo.SHORT.get(name, ()), flag(name)]
-            section.add_argument(*spellings, help=text.replace("%", "%%"), **_argument(HINTS[name]))
-    section = parser.add_argument_group("accepted for NeMo's sake, with no effect")
+            yield title, name, {"help": text.replace("%", "%%")} | _argument(HINTS[name])
     for name, reason in nemo.NO_EFFECT.items():
         options: dict[str, Any] = {"choices": nemo.CHOICES[name]} if name in nemo.CHOICES else {"action": "store_true"}
-        section.add_argument(flag(name), help=reason, **options)
-
-    flags, unknown = parser.parse_known_args(argv)
-    if unknown:
-        known = map(flag, ["config", "model_size", *HINTS, *nemo.NO_EFFECT])
-        raise UserError(f"{unknown[0]} is not an option{suggestion(unknown[0].split('=')[0], known)}")
-    return vars(flags)
+        yield "accepted for NeMo's sake, with no effect", name, options | {"help": reason}
 
 
 def _argument(hint: Any) -> dict[str, Any]:

@@ -5,26 +5,33 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from data.tokenizer import Tokenizer
 from errors import UserError, flag, require
 from model.decoder import Decoder
+from model.settings import ModelSettings
 from parallel.grid import Grid
 from run.build import hold, make_model
 from run.fit import check_fit
-from run.flags import read_flags
 from run.launch import Place, join
 from run.parse import HINTS, configure, convert
 from run.resolve import choose_tokenizer, resolve
 from run.settings import Settings
 from run.state import load_weights
 
-# These beat a --config that was written for training. A flag that says otherwise is refused.
-NOT_TRAINING = {
-    "freeze": "*",
-    **dict.fromkeys(("experiment_dir", "lora_dim", "lora_alpha", "lora_targets")),
-    **dict.fromkeys(("sequence_parallel", "fp8", "fp8_wgrad"), False),
-    **dict.fromkeys(("context_parallel_size", "pipeline_model_parallel_size"), 1),
+# Beside the model's own, these settings say how it is read and run. All others are for training, and passed over.
+IN_USE = {
+    *("tokenizer", "vocab_path", "merges_path", "eod_token", "json_key", "dna_loss", "dist_ckpt_load_strictness"),
+    *("accelerator", "precision", "fp32_residual_connection", "kernels", "compile", "deterministic"),
+    *("distributed_timeout_minutes", "nccl_communicator_config_path", *vars(ModelSettings())),
+}
+NOT_TRAINING = {name: x for name, x in vars(Settings()).items() if name not in IN_USE}
+NOT_TRAINING |= {"freeze": ["*"], "sequence_parallel": False}
+# Whoever gives one of these as a flag expects another result, and is told.
+REFUSED = {
+    *("experiment_dir", "ckpt_dir", "freeze", "lora_dim", "lora_alpha", "lora_targets", "fp8", "fp8_wgrad", "devices"),
+    *("sequence_parallel", "tensor_parallel_size", "context_parallel_size", "pipeline_model_parallel_size"),
 }
 
 
@@ -34,15 +41,16 @@ class Loaded:
     tokenizer: Tokenizer
     s: Settings
     grid: Grid
+    dna: bool  # whether it was trained on DNA, in upper case
 
 
 @contextmanager
-def open_model(checkpoint: str, flags: list[str]) -> Iterator[Loaded]:
+def open_model(checkpoint: str, given: dict[str, Any]) -> Iterator[Loaded]:
     """Under a launcher, all ranks form one TP group."""
     place = Place.of(os.environ)
     launched = {"tensor_parallel_size": place.world_size, "devices": place.ranks_per_node}
-    given, fixed = read_flags(flags), NOT_TRAINING | launched | {"ckpt_dir": checkpoint}
-    for name in sorted(given.keys() & fixed.keys()):
+    fixed = NOT_TRAINING | launched | {"ckpt_dir": checkpoint}
+    for name in sorted(given.keys() & REFUSED):
         require(
             convert(given[name], HINTS[name], flag(name)) == fixed[name],
             f"{flag(name)} is for training; leave it out. To share the model among N GPUs, start this command with "
@@ -57,7 +65,8 @@ def open_model(checkpoint: str, flags: list[str]) -> Iterator[Loaded]:
     _, notes = check_fit(source, s, tokenizer.to_json())
     for note in notes if place.rank == 0 else ():
         print(f"note: {note}", file=sys.stderr)
+    dna = next(known for known in (s.dna_loss, source.dna, s.has_hyena) if known is not None)
     with join(s, place) as grid:
         model = make_model(s, grid)
         load_weights(hold(model, s, grid), source)
-        yield Loaded(model, tokenizer, s, grid)
+        yield Loaded(model, tokenizer, s, grid, dna and tokenizer.is_bytes)

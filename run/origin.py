@@ -14,9 +14,10 @@ from ckpt.foreign.nemo import refuse_run
 from ckpt.foreign.source import JOB_SETTINGS, Source
 from ckpt.read import Checkpoint
 from data.sources import parse_split
-from errors import UserError, flag, require
+from errors import UserError, flag, require, user_path
 from model.lora import FineTuneSettings
 from model.settings import ModelSettings
+from precision.settings import PrecisionSettings
 from run.build import whole_shapes
 from run.fit import check_fit
 from run.settings import Settings
@@ -48,6 +49,13 @@ class Origin:
 
 
 def choose_origin(s: Settings, tokenizer: str, source: Source | None, has_saved: bool) -> Origin:
+    if source and source.own and has_saved and s.resume_from_path:
+        require(
+            source.own.index["settings"].get("resume_from_path")
+            or user_path(s.resume_from_path).resolve().is_relative_to(s.folder.resolve()),
+            f"{s.folder} holds a run that did not come from --resume-from-path {s.resume_from_path}; choose another "
+            "--experiment-dir or, to go on with that run, leave the flag out",
+        )
     if source and source.own and (has_saved or s.resume_from_path):
         return _resume(s, tokenizer, source, source.own)
     if source and s.resume_from_path:
@@ -76,7 +84,8 @@ def _resume(s: Settings, tokenizer: str, source: Source, checkpoint: Checkpoint)
         f"{source.path} holds weights only, and so cannot resume; start from it with --ckpt-dir and another "
         "--experiment-dir",
     )
-    changes = _changes(s, {name: stored.get(name) for name in (*JOB_SETTINGS, "ckpt_dir")})
+    watched = (*JOB_SETTINGS, *vars(PrecisionSettings()), "hidden_dropout", "attention_dropout", "ckpt_dir")
+    changes = _changes(s, {name: stored.get(name, getattr(Settings, name)) for name in watched})
     if "ckpt_dir" in changes:
         changes["ckpt_dir"] += "; a run that resumes does not read it"
     heading = str(source.path)
@@ -115,7 +124,7 @@ def _take_weights(s: Settings, tokenizer: str, source: Source, moments: bool) ->
             name in source.adam.mean and name in source.adam.square,
             f"{source.path} has no Adam moments for {name}; take only its weights, with a plain --ckpt-dir",
         )
-    if not source.tokenizer and s.uses_bytes:
+    if not (source.tokenizer or s.names_tokenizer):
         notes.append("it has no tokenizer, so text is read as bytes")
     heading = f"the {'weights and moments' if moments else 'weights'} of {source.path}"
     return Origin(Progress(), [heading, *(f"  but {x}" for x in notes)], source, usable)

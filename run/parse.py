@@ -49,7 +49,8 @@ def configure(given: Mapping[str, Any]) -> tuple[Settings, Source | None]:
         trained = _merge(preset, stated)
         s = Settings(**_merge(trained, own))
         _require_known(source, s, {*trained, *own})
-        if (preset or "seq_length" in stated) and not {"seq_len_interpolation_factor", "rope_scaling_factor"} & {*own}:
+        scaled = own.get("seq_len_interpolation_factor") or own.get("rope_scaling_factor")
+        if (preset or "seq_length" in stated) and not scaled:
             _require_same_context(source, Settings(**trained), s)
     nemo.settle(s, [name for name, value in idle.items() if name in nemo.CHOICES or convert(value, bool, name)])
     if s.wandb_project and not s.model_name:
@@ -140,7 +141,8 @@ def unwrap(hint: Any) -> tuple[Any, bool]:
 
 def convert(value: Any, hint: Any, name: str) -> Any:
     kind, optional = unwrap(hint)
-    if optional and (value is None or (isinstance(value, str) and value.lower() in ("", "~", "null", "none"))):
+    cleared = isinstance(value, list) and value[-1:] == ["none"]  # a repeated flag adds to its list
+    if optional and (cleared or str(value).lower() in ("", "~", "null", "none")):
         return None
     if get_origin(kind) is list:
         (item,) = get_args(kind)

@@ -10,7 +10,7 @@ import torch
 
 from ckpt.foreign.source import Source
 from ckpt.index import reading
-from data.tokenizer import Tokenizer, load_tokenizer, tokenizer_from_json
+from data.tokenizer import Tokenizer, load_tokenizer
 from errors import UserError, flag, require
 from model.decoder import Decoder
 from model.lora import matches
@@ -33,13 +33,12 @@ LARGEST |= dict.fromkeys(("hidden_size", "ffn_hidden_size", "num_attention_heads
 LARGEST |= dict.fromkeys(("num_groups_hyena", "num_groups_hyena_medium", "num_groups_hyena_short"), 2**20)
 
 
-def choose_tokenizer(s: Settings, source: Source | None = None) -> Tokenizer:
-    """The one that the settings name, or else that of the loaded weights."""
+def choose_tokenizer(s: Settings, source: Source | None) -> Tokenizer:
     s.check_data()
-    if s.uses_bytes and source and source.tokenizer:
-        with reading(f"the tokenizer of {source.path}"):
-            return tokenizer_from_json(source.tokenizer)
-    return load_tokenizer(s)
+    if source is None:
+        return load_tokenizer(s)
+    with reading(f"the tokenizer of {source.path}"):
+        return load_tokenizer(s, source.tokenizer)
 
 
 def resolve(

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from ckpt.settings import CheckpointSettings
 from data.settings import DataSettings
+from errors import user_path
 from model.lora import FineTuneSettings
 from model.settings import ModelSettings
 from parallel.settings import LayoutSettings
@@ -97,7 +98,7 @@ class Settings(
     @property
     def folder(self) -> Path:
         assert self.experiment_dir, "the settings are not resolved"
-        return Path(self.experiment_dir).expanduser()
+        return user_path(self.experiment_dir)
 
     def due(self, step: int, interval: int) -> bool:
         return step % interval == 0 or step == self.max_steps

@@ -45,6 +45,7 @@ from errors import UserError
 from parallel.grid import Grid
 from run.build import hold, make_model
 from run.fit import check_fit
+from run.flags import read_flags
 from run.inference import open_model
 from run.parse import load
 
@@ -270,7 +271,7 @@ def test_weights_that_need_the_fp8_projection_warn_in_any_other_precision(tmp_pa
     warning = "these weights need --fp8-hyena-projection"
     arcs = convert(VORTEX, tmp_path / "arc.pt", "--to", "vortex", *hyena_flags(), "--fp8-hyena-projection")
     for flags, warned in [([], False), (["--no-fp8-hyena-projection"], True)]:
-        with open_model(str(arcs), flags):
+        with open_model(str(arcs), read_flags(flags)):
             assert (warning in capsys.readouterr().err) == warned
     settings = {"ckpt_dir": arcs, "mock_data": True, "seq_length": 16, "global_batch_size": 1, "max_steps": 1}
     observe(settings | {"accelerator": "cpu", "limit_val_batches": 0, "fp8_hyena_projection": False})

@@ -228,7 +228,6 @@ def test_a_faulty_blend_yaml_is_refused_with_its_cause(old, new, message, tmp_pa
         ({"split": "1,1,1,1"}, "--split 1,1,1,1"),
         ({"tokenizer": "gpt2"}, "no file gpt2"),
         ({"vocab_path": "vocab.json"}, "--merges-path"),
-        ({"tokenizer": LM + ".idx", "dna_loss": True}, "--tokenizer bytes"),
     ],
 )
 def test_faulty_settings_are_refused_before_any_work(fields, message):

@@ -23,8 +23,7 @@ from harness import ROOT, on_ranks
 
 from errors import Parser, flag
 from parallel.schedule import simulate
-from run.flags import read_flags
-from run.parse import load
+from run.parse import HINTS, load
 from run.settings import GROUPS, Settings
 from tools.__main__ import VERBS
 
@@ -208,7 +207,6 @@ def with_new_numbers(shown, printed):
 # Commands that need GPUs or a user's files
 
 COMMAND = re.compile(rf"(?:train\.py|(?:plait|-m tools) ({'|'.join(VERBS)}))((?: (?:\\\n|.)*)?)$", re.MULTILINE)
-TAKE_TRAINS_FLAGS = ("train", "plan", "convert", "score", "generate")
 OTHER_PROGRAMS_FLAGS = {
     *("--nproc-per-node", "--nnodes", "--rdzv-backend", "--rdzv-endpoint"),  # torchrun
     *("--nodes", "--ntasks-per-node", "--gpus-per-node", "--time", "--requeue"),  # sbatch
@@ -230,11 +228,10 @@ def test_commands_parse(page):
     indented = "".join(re.findall(r"^    plait .*\n", page.read_text(), re.MULTILINE))
     for verb, arguments in COMMAND.findall(scripts + indented):
         verb, flags = verb or "train", words(arguments)
-        if verb != "train":
-            _, flags = parser_of(verb).parse_known_args(flags)
-        assert verb in TAKE_TRAINS_FLAGS or not flags, flags
+        parsed = vars(parser_of(verb).parse_intermixed_args(flags))
+        given = {name: x for name, x in parsed.items() if name in ("config", "model_size", *HINTS) and x is not None}
         with chdir(ROOT):
-            load(read_flags(flags) | {"ckpt_dir": None, "resume_from_path": None})  # those would be opened
+            load(given | {"ckpt_dir": None, "resume_from_path": None})  # those would be opened
 
 
 @each_page

@@ -163,7 +163,7 @@ def test_a_training_step_costs_what_pytorch_counts(settings, monkeypatch):
     s = resolved(settings | {"vocab_size": 256, "mock_data": True})
     monkeypatch.setattr("model.causal.FASTEST_FIRST", [torch.nn.attention.SDPBackend.MATH])
     store, pipeline, _ = train.build(s, Grid())
-    samples = train.open_data(s, train.choose_tokenizer(s), Progress(segments=[s.global_batch])).train
+    samples = train.open_data(s, train.choose_tokenizer(s, None), Progress(segments=[s.global_batch])).train
     ((batches, _),) = train.feed(samples, 0, range(1), s, Grid(), training=True)
     in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1] * (a[0] > 1)}  # not a bias's
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:

@@ -112,9 +112,9 @@ def test_odd_lengths_lora_and_nested_recompute(data):
 def test_pieces_and_single_tokens_give_the_cpus_scores(data, tmp_path, model):
     train.main(spelled_out(MODELS[model] | data | {"accelerator": "cpu", "experiment_dir": tmp_path}))
     tokens = torch.tensor(list(b"ACGT"))[torch.randint(4, (2, 389))]
-    with open_model(str(tmp_path), ["--accelerator", "cpu"]) as loaded:
+    with open_model(str(tmp_path), {"accelerator": "cpu"}) as loaded:
         want, _ = log_likelihoods(loaded.model, tokens, 389)
-    with open_model(str(tmp_path), []) as loaded:
+    with open_model(str(tmp_path), {}) as loaded:
         for length, piece in ((389, 128), (20, 1)):
             got, _ = log_likelihoods(loaded.model, tokens[:, :length].to(loaded.grid.device), piece)
             assert_close(got, want[:, : length - 1], 2e-2)

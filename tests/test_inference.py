@@ -101,7 +101,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def one_by_one(folder):
     """log p of each token after the first, by the whole forward pass of a record alone."""
-    with open_model(str(folder / "BASE"), ["--precision", "fp64"]) as loaded:
+    with open_model(str(folder / "BASE"), {"precision": "fp64"}) as loaded:
 
         def log_p(bases):
             ids = torch.tensor([list(bases.upper().encode())])
@@ -138,7 +138,7 @@ def test_scores_do_not_depend_on_batching_pieces_or_tensor_parallelism(folder, o
 
 def test_embeddings_are_the_chosen_layers_output(folder):
     scored(folder, folder / "genes.fa", "--embeddings", folder / "mean", "--layer", 1, "--mean")
-    with open_model(str(folder / "BASE"), ["--precision", "fp64"]) as loaded:
+    with open_model(str(folder / "BASE"), {"precision": "fp64"}) as loaded:
         outputs = []
         loaded.model.layers["2"].mixer_norm.register_forward_hook(lambda _, __, result: outputs.append(result[0]))
         logits_of(loaded.model, torch.tensor([list(RECORDS["a"].upper().encode())]))

@@ -112,9 +112,10 @@ EFFECTS = {
     "--attention-dropout 0.5": lambda run, base: run.loss[0] != base.loss[0],
     "--seq-len-interpolation-factor 4": lambda run, base: run.loss[0] != base.loss[0],
     "--no-fp32-residual-connection --precision bf16": lambda run, base: run.first.stream_format[1] == torch.bfloat16,
-    "--no-renormalize-loss": lambda run, base: close(run.loss[0], base.loss[0] * base.first.weights.mean().item()),
+    "--no-renormalize-loss": lambda run, base: close(run.loss[0], base.loss[0] * base.first.loss_weights.mean().item()),
     "--eod-pad-in-loss-mask": lambda run, base: (
-        torch.equal(run.first.weights, base.first.weights * (base.first.labels != 0)) and base.first.weights.all()
+        torch.equal(run.first.loss_weights, base.first.loss_weights * (base.first.labels != 0))
+        and base.first.loss_weights.all()
     ),
     "--lr 0.5 --min-lr 0.25": lambda run, base: close(run.lr, [0.5, 0.375]),
     "--warmup-steps 9": lambda run, base: close(run.lr, [3e-5, 6e-5]),

@@ -63,7 +63,7 @@ def test_the_flags_that_it_prints_give_its_first_layout(capsys):
     given = ["--model-size", "7b", "--devices", "4", "--gpu-memory", "40"]
     main(given)
     printed = capsys.readouterr().out
-    first, flags = re.search(r"work:\n  (.*?)  +\d.*For the first: (.*)", printed, re.DOTALL).groups()
+    first, flags = re.search(r"first:\n  (.*?)  +\d.*For the first: (.*)", printed, re.DOTALL).groups()
     main(given + flags.split())
     again = capsys.readouterr().out
     assert "does not fit" in printed and "This layout fits" in again and f"bf16, {first}\n" in again

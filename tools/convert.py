@@ -20,10 +20,11 @@ from ckpt.foreign.source import Source
 from ckpt.foreign.table import apply
 from ckpt.index import WEIGHTS, Slice, write_index
 from ckpt.write import RankFile
-from errors import Parser, require
+from errors import Parser, require, user_path
 from model.settings import ModelSettings
 from run.fit import check_fit
-from run.flags import read_flags
+from run.flags import parse_with_flags
+from run.inference import NOT_TRAINING
 from run.parse import configure
 from run.resolve import choose_tokenizer, resolve
 from run.settings import Settings
@@ -42,11 +43,12 @@ def main(argv: list[str]) -> None:
     add("dest", type=Path, metavar="DEST", help="a new folder; for Vortex a new file, .pt or .safetensors")
     add("--to", choices=("plait", "hf", "vortex"), default="plait", help="(default: plait)")
     add("--dtype", choices=list(DTYPES), help="of the weights (default: as in SOURCE)")
-    options, rest = parser.parse_known_args(argv)
-    dest = options.dest.expanduser().absolute()
+    options, flags = parse_with_flags(parser, argv)
+    dest = user_path(options.dest).absolute()
     require(not os.path.lexists(dest), f"{dest} exists already; choose another DEST")
 
-    given, source = configure(read_flags(rest) | {"ckpt_dir": options.source.expanduser().absolute()})
+    passed_over = {name: x for name, x in NOT_TRAINING.items() if name != "restore_optimizer_from_ckpt"}
+    given, source = configure(flags | passed_over | {"ckpt_dir": user_path(options.source).absolute()})
     assert source
     if given.restore_optimizer_from_ckpt:
         require(options.to == "plait", f"--to {options.to} has no place for an optimizer")
@@ -56,7 +58,7 @@ def main(argv: list[str]) -> None:
     tokenizer = choose_tokenizer(given, source)
     s = resolve(Settings(**{x: getattr(given, x) for x in kept}, accelerator="cpu"), 1, 1, tokenizer.vocab_size)
     usable, notes = check_fit(source, s, tokenizer.to_json())
-    known = tokenizer.to_json() if source.tokenizer or not given.uses_bytes else None
+    known = tokenizer.to_json() if source.tokenizer or given.names_tokenizer else None
     weights = {name: x for name, x in (source.weights | source.adam.masters).items() if name in usable}
     if options.dtype:
         for name in (name for name in weights if not name.endswith(NEVER_ROUNDED)):
@@ -91,4 +93,5 @@ def write_plait(folder: Path, weights: Tensors, s: Settings, tokenizer: str | No
             receipts.append(file.write(folder / f"rank-{len(receipts):05}.safetensors"))
             del file
     about = {"settings": asdict(replace(s, ckpt_save_optimizer=bool(source.adam.mean))), "progress": asdict(Progress())}
-    write_index(folder, receipts, about | {"counters": {"adam_updates": source.adam.updates}, "tokenizer": tokenizer})
+    about |= {"counters": {"adam_updates": source.adam.updates}}
+    write_index(folder, receipts, about | {"tokenizer": tokenizer, "dna": source.dna})

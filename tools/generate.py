@@ -10,6 +10,7 @@ from itertools import islice, takewhile
 
 from errors import Parser, require
 from model.sampling import generate
+from run.flags import parse_with_flags
 from run.inference import open_model
 
 
@@ -23,7 +24,7 @@ def main(argv: list[str]) -> None:
     add("--top-k", type=int, metavar="N", help="draw from the N likeliest tokens only")
     add("--top-p", type=float, default=1.0, metavar="X", help="and from the fewest that have this much probability")
     add("--seed", type=int, default=1234, metavar="N")
-    args, flags = parser.parse_known_args(argv)
+    args, flags = parse_with_flags(parser, argv)
     require(args.prompt, "--prompt is empty; a model needs one token to start from")
     require(args.max_new_tokens >= 0, f"--max-new-tokens is {args.max_new_tokens}, but must be 0 or more")
     require(args.temperature >= 0, f"--temperature is {args.temperature}, but must be 0 or more")
@@ -32,7 +33,7 @@ def main(argv: list[str]) -> None:
 
     with open_model(args.checkpoint, flags) as loaded:
         s, tokenizer, text = loaded.s, loaded.tokenizer, args.prompt
-        if s.has_hyena and set(text.upper()) <= set("ACGTN"):  # training shows DNA in upper case only
+        if loaded.dna and set(text.upper()) <= set("ACGTN"):  # training shows DNA in upper case only
             text = text.upper()
         prompt = tokenizer.encode(text)
         require(max(prompt) < s.vocabulary, f"--prompt holds the id {max(prompt)}; the model has {s.vocabulary}")

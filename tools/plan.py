@@ -9,30 +9,33 @@ import math
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
+from typing import Any
 
 from data.tokenizer import load_tokenizer
 from errors import Parser, UserError, flag
 from parallel.schedule import duration, simulate
-from run.build import count_parameters, training_flops, whole_shapes
+from run.build import count_parameters, require_trainable, training_flops, whole_shapes
 from run.costs import Costs
-from run.flags import read_flags
+from run.flags import parse_with_flags
 from run.parse import convert, load
 from run.resolve import resolve
 from run.settings import Settings
 
 GIB = 2**30
 DRAWN_TIME = 110  # characters
+TIED_TO_A_LAYOUT: dict[str, Any] = dict.fromkeys(("grad_acc_batches", "pipeline_layers", "hybrid_shard_size"))
 HEADROOM = 0.9  # of a card; the rest goes to CUDA, NCCL and the allocator's gaps
 
 
 def main(argv: list[str]) -> None:
     parser = Parser("plait plan", __doc__)
     parser.add_argument("--gpu-memory", metavar="GIB", default="80", help="of one card (default: 80)")
-    args, flags = parser.parse_known_args(argv)
-    card, given = convert(args.gpu_memory, float, "--gpu-memory") * GIB, load(read_flags(flags))
+    args, flags = parse_with_flags(parser, argv)
+    card, given = convert(args.gpu_memory, float, "--gpu-memory") * GIB, load(flags)
     given.vocab_size = given.vocab_size or load_tokenizer(given).vocab_size
     costs = costs_of(given)
     s, gpus = costs.s, count_gpus(given)
+    require_trainable(s)
 
     total, tokens = sum(map(math.prod, whole_shapes(s).values())), s.global_batch * s.seq_length
     print(f"model   {count_parameters(s):,} trained parameters of {total:,} values, layers {s.pattern}")
@@ -50,13 +53,13 @@ def main(argv: list[str]) -> None:
 
     verdict = "fits" if peak(costs) <= HEADROOM * card else "does not fit"
     print(f"\nThis layout {verdict} cards of {card / GIB:g} GiB, with {1 - HEADROOM:.0%} to spare.", end=" ")
-    fitting = alternatives(replace(given, global_batch_size=s.global_batch, grad_acc_batches=None), card)
+    fitting = alternatives(replace(given, global_batch_size=s.global_batch), card)
     print("These do, the likely fastest first:" if fitting else "Nor does any usual one: use more GPUs.")
     for other in fitting[:8]:
         sent = max(sum(other.traffic(stage).values()) for stage in range(other.pp))
         print(f"  {describe(other):84}{peak(other) / GIB:6.1f} GiB{bubble(other):5.0%} idle{sent / GIB:8.1f} GiB sent")
     if fitting:
-        print("For the first:", " ".join(flags_of(fitting[0].s)))
+        print("For the first:", " ".join(flags_of(fitting[0].s, given)))
 
 
 def count_gpus(given: Settings) -> int:
@@ -78,13 +81,16 @@ def describe(costs: Costs) -> str:
     return ", ".join(parts)
 
 
-def flags_of(s: Settings) -> list[str]:
+def flags_of(s: Settings, given: Settings) -> list[str]:
+    """What to add to the given flags."""
     sizes = ("tensor_parallel_size", "context_parallel_size", "pipeline_model_parallel_size")
     flags = [f"{flag(name)} {getattr(s, name)}" for name in (*sizes, "global_batch_size", "sharding")]
+    flags += [f"{flag(name)} none" for name in TIED_TO_A_LAYOUT if getattr(given, name)]
     if not s.recompute_every:
         return [*flags, "--no-activation-checkpointing"]
     nested = "--nested-recompute" if s.nested_recompute else "--no-nested-recompute"
-    return [*flags, f"--activation-checkpoint-recompute-num-layers {s.recompute_every}", nested]
+    every = f"--activation-checkpoint-recompute-num-layers {s.recompute_every}"
+    return [*flags, "--activation-checkpointing", every, nested]
 
 
 def peak(costs: Costs) -> float:
@@ -115,7 +121,7 @@ def alternatives(given: Settings, card: float) -> list[Costs]:
     sizes = [n for n in range(1, gpus + 1) if gpus % n == 0]
     every = "activation_checkpoint_recompute_num_layers"
     recomputes: list[dict] = [{}, {every: 1}, {every: math.isqrt(layers), "nested_recompute": True}]
-    cleared = replace(given, pipeline_layers=None, hybrid_shard_size=None, activation_checkpointing=None)
+    cleared = replace(given, activation_checkpointing=None, **TIED_TO_A_LAYOUT)
     cleared = replace(cleared, activation_checkpoint_recompute_num_layers=None, nested_recompute=False)
     for tp, cp, pp in product(sizes, repeat=3):
         if tp > (given.devices or 1) or gpus % (tp * cp * pp):

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from errors import Parser, UserError, require
+from errors import Parser, UserError, require, user_path
 from run.metrics import read_metrics
 
 PANELS = {
@@ -29,13 +29,13 @@ def main(argv: list[str]) -> None:
         "--output", default="curves.png", metavar="FILE", help=".png, .svg or .pdf (default: curves.png)"
     )
     options = parser.parse_intermixed_args(argv)
-    output = Path(options.output).expanduser()
+    output = user_path(options.output)
     require(output.suffix.lower() in (".png", ".svg", ".pdf"), f"--output {output} must end in .png, .svg or .pdf")
     require(find_spec("matplotlib"), "plot needs matplotlib; run `pip install matplotlib`")
 
     runs = {}
     for name in options.runs:
-        path = Path(name).expanduser()
+        path = user_path(name)
         records = read_metrics(path / "metrics.jsonl" if path.is_dir() else path)
         require(records, f"{name} holds no steps; give a run's --experiment-dir once it has logged one")
         runs[Path(os.path.abspath(path.parent if path.name == "metrics.jsonl" else path))] = records

@@ -24,7 +24,7 @@ from data.records import file_format
 from data.settings import DataSettings
 from data.sources import SPLITS, parse_split, require_file
 from data.tokenizer import load_tokenizer
-from errors import Parser, UserError, flag, require
+from errors import Parser, UserError, flag, require, user_path
 
 FASTA_OPTIONS = (
     "random_reverse_complement",
@@ -90,12 +90,14 @@ def main(argv: list[str]) -> None:
     paths = [require_file(name, "INPUT") for name in options.inputs]
     others = [path for path in paths if file_format(path) != "fasta"]
     for name in filter(vars(options).get, FASTA_OPTIONS):
-        require(settings.uses_bytes, f"{flag(name)} works on letters; use --tokenizer bytes")
+        require(not settings.names_tokenizer, f"{flag(name)} works on letters; use --tokenizer bytes")
         if others:
             raise UserError(f"{flag(name)} is for FASTA, which {others[0]} is not; prepare that file apart")
 
-    output = Path(options.output).expanduser().absolute()
+    output = user_path(options.output).absolute()
     try:
+        if options.split:
+            refuse_stale_splits(output, options.split)
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{output.name}.draft-", dir=output.parent) as draft:
             report = write_files(options, settings, paths, Path(draft), output)
@@ -103,6 +105,18 @@ def main(argv: list[str]) -> None:
     except OSError as error:
         raise UserError(f"cannot write --output {options.output}: {error}") from None
     print("\n".join(report))
+
+
+def refuse_stale_splits(output: Path, split: str) -> None:
+    """A split that an earlier call made, and this one does not replace, would overlap the new training data."""
+    blend = Path(f"{output}_blend.yaml")
+    for name, share in zip(SPLITS, parse_split(split)):
+        if not share and Path(f"{output}_{name}.idx").exists() and blend.exists():
+            require(
+                f"dataset_split: {name}".encode() not in blend.read_bytes(),
+                f"--split {split} has no {name} share, so {output}_{name} from an earlier split would overlap the new "
+                "files; delete its .bin and .idx, or choose another --output",
+            )
 
 
 def write_files(

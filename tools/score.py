@@ -9,12 +9,12 @@ ranks share the model by tensor parallelism.
 
 import argparse
 import csv
-import math
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import tee
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,9 +26,10 @@ from data import dna
 from data.genome import COMPLEMENT
 from data.indexed import read_pair
 from data.records import file_format, read_records
-from data.sources import parse_data_path
+from data.sources import DataSource, parse_data_path, without_twins
 from data.variants import alleles_in_context, read_vcf
-from errors import Parser, require
+from errors import Parser, require, user_path
+from run.flags import parse_with_flags
 from run.inference import Loaded, open_model
 from run.scoring import score
 from tools.draft import drafted
@@ -36,29 +37,33 @@ from tools.draft import drafted
 AMBIGUOUS = "N or other letters that training gives no weight; these can swamp a sum, and --per-token tells them apart"
 
 
-def parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
+def parse(argv: list[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
     parser = Parser("plait score", __doc__)
     add = parser.add_argument
     add("checkpoint", help="anything that --ckpt-dir reads")
     add("input", nargs="+", help="FASTA, text or JSONL files, or .bin/.idx prefixes")
-    add("--output", type=Path, required=True, metavar="FILE.tsv", help="a row per record, or per variant")
-    add("--per-token", type=Path, metavar="FILE.safetensors", help="log p of each token after a record's first")
-    add("--embeddings", type=Path, metavar="FILE.safetensors", help="the residual stream at each token")
+    add("--output", type=user_path, required=True, metavar="FILE.tsv", help="a row per record, or per variant")
+    add("--per-token", type=user_path, metavar="FILE.safetensors", help="log p of each token after a record's first")
+    add("--embeddings", type=user_path, metavar="FILE.safetensors", help="the residual stream at each token")
     add("--layer", type=int, default=-1, help="after which layer, from 0 (default: -1, the last)")
     add("--mean", action="store_true", help="average each record's embeddings over its tokens")
     add("--both-strands", action="store_true", help="average the scores of a record and its reverse complement")
-    add("--variants", type=Path, metavar="FILE.vcf", help="score these variants of INPUT: ALT minus REF")
+    add("--variants", type=user_path, metavar="FILE.vcf", help="score these variants of INPUT: ALT minus REF")
     add("--window", type=int, help="bases around a variant (default: the model's sequence length)")
-    args, flags = parser.parse_known_args(argv)
+    args, flags = parse_with_flags(parser, argv)
     require(not (args.variants and (args.per_token or args.embeddings)), "--variants writes only --output")
     require(args.window is None or args.window > 2, f"--window is {args.window}, but must be 3 or more")
-    taken = [Path(args.checkpoint), args.variants, *(x for source in parse_data_path(args.input) for x in source.paths)]
-    taken += [Path(f"{word}{suffix}") for word in args.input for suffix in (".bin", ".idx")]
+    taken = [user_path(args.checkpoint), args.variants]
+    taken += [Path(f"{source.paths[0]}{end}") for source in inputs(args) for end in ("", ".bin", ".idx")]
     for path in filter(None, (args.output, args.per_token, args.embeddings)):
         require(str(path) != "-" and (path.is_file() or not path.exists()), f"{path} is not a file; name one to write")
         require(path.resolve() not in [x.resolve() for x in taken if x], f"{path} is given twice; name another output")
         taken.append(path)
     return args, flags
+
+
+def inputs(args: argparse.Namespace) -> list[DataSource]:
+    return [source for word in without_twins(args.input) for source in parse_data_path([word])]
 
 
 def main(argv: list[str]) -> None:
@@ -102,7 +107,8 @@ def variant_rows(loaded: Loaded, args: argparse.Namespace) -> Iterator[tuple]:
     yield "chrom", "pos", "id", "ref", "alt", "ref_log_likelihood", "alt_log_likelihood", "delta"
     variants, flank = read_vcf(args.variants), ((args.window or loaded.s.seq_length) - 1) // 2
     genome = ((name, ids.astype(np.uint8).tobytes()) for name, ids, _ in tokenized(loaded, args, need_dna=True))
-    stretches = (np.frombuffer(x, np.uint8) for x in alleles_in_context(variants, genome, flank, args.variants))
+    alleles = alleles_in_context(variants, genome, flank, loaded.s.longest_input, args.variants)
+    stretches = (np.frombuffer(x, np.uint8) for x in alleles)
     scores = (total for total, *_ in totals(loaded, stretches, args.both_strands, None))
     for v in variants:
         if v.spelled_out:
@@ -116,18 +122,17 @@ def totals(
     loaded: Loaded, records: Iterable[np.ndarray], both_strands: bool, layer: int | None
 ) -> Iterator[tuple[float, Tensor, Tensor]]:
     """Each record's log-likelihood, and its own strand's per-token scores and embeddings."""
-    s, complement = loaded.s, np.frombuffer(COMPLEMENT, np.uint8)
-    longest = s.max_position_embeddings if s.position_embedding_type == "learned_absolute" else None
+    s, longest, complement = loaded.s, loaded.s.longest_input, np.frombuffer(COMPLEMENT, np.uint8)
 
     def strands() -> Iterator[Tensor]:
         for ids in records:
-            require(len(ids) <= (longest or math.inf), f"a record has {len(ids)} tokens; this model takes {longest}")
+            require(len(ids) <= longest, f"a record has {len(ids)} tokens; this model takes {longest}")
             for token in (ids.min(), ids.max()) if len(ids) else ():
                 require(0 <= token < s.vocabulary, f"a record holds the id {token}; the model has {s.vocabulary}")
             for strand in (ids, complement[ids[::-1]]) if both_strands else (ids,):
                 yield torch.from_numpy(strand.astype(np.int64))
 
-    results = score(loaded.model, strands(), layer, longest or math.inf)
+    results = score(loaded.model, strands(), layer, longest)
     for per_token, embedding in results:
         other = next(results)[0] if both_strands else per_token
         yield float(per_token.double().sum() + other.double().sum()) / 2, per_token, embedding
@@ -136,13 +141,11 @@ def totals(
 def tokenized(loaded: Loaded, args: argparse.Namespace, need_dna: bool) -> Iterator[tuple[str, np.ndarray, bool]]:
     """Each record's name, its tokens and whether it is DNA, in the order given. DNA is upper-cased, as in training."""
     s, tokenizer = loaded.s, loaded.tokenizer
-    reads_bytes = tokenizer.encode("ACGT") == list(b"ACGT")
 
     def encode(text: bytes) -> np.ndarray:
-        return np.frombuffer(text, np.uint8) if reads_bytes else np.array(tokenizer.encode(text.decode()))
+        return np.frombuffer(text, np.uint8) if tokenizer.is_bytes else np.array(tokenizer.encode(text.decode()))
 
-    for word in args.input:
-        (source,) = parse_data_path([word])
+    for source in inputs(args):
         (path,) = source.paths
         if source.raw:
             records = ((name, encode(text)) for name, text in read_records(path, s.json_key))
@@ -150,8 +153,8 @@ def tokenized(loaded: Loaded, args: argparse.Namespace, need_dna: bool) -> Itera
         else:
             sequences = read_pair(path)
             records = ((f"{path.name}:{i}", sequences[i]) for i in range(len(sequences)))
-            looks_like_dna = s.has_hyena
-        is_dna = reads_bytes and looks_like_dna if s.dna_loss is None else s.dna_loss
+            looks_like_dna = loaded.dna
+        is_dna = tokenizer.is_bytes and looks_like_dna if s.dna_loss is None else s.dna_loss
         require(is_dna or not need_dna, f"--variants and --both-strands need DNA as bytes, and {path} is not read so")
         yield from ((name, dna.model_ids(ids) if is_dna else ids, is_dna) for name, ids in records)
 

@@ -14,11 +14,13 @@ from errors import UserError, require
 from model.lora import FineTuneSettings
 from precision.policy import widen
 
+STRIDE = 1009  # a prime, so that an excerpt meets all columns
 
-def point_to(base: Source, names: set[str], folder: Path) -> dict[str, Any]:
-    """The index's `base` entry, for any checkpoint in `folder` that leaves out the named weights."""
+
+def point_to(base: Source, names: set[str], folder: Path, checked: dict[str, Any] | None) -> dict[str, Any]:
+    """The index's `base` entry, for any checkpoint in `folder`. A run that resumes has `checked` an earlier one."""
     paths = [os.path.relpath(base.path.resolve(), folder.resolve() / "step"), str(base.path.resolve())]
-    return {"paths": paths, "tensors": sorted(names), "fingerprint": _fingerprint(base.weights, sorted(names))}
+    return (checked or {"tensors": sorted(names)} | _checksums(base.weights, sorted(names))) | {"paths": paths}
 
 
 def locate(checkpoint: Path, pointer: dict[str, Any]) -> Path:
@@ -31,19 +33,22 @@ def locate(checkpoint: Path, pointer: dict[str, Any]) -> Path:
 def borrowed(base: Source, pointer: dict[str, Any]) -> Tensors:
     names = pointer["tensors"]
     require(
-        base.weights.keys() >= set(names) and _fingerprint(base.weights, names) == pointer["fingerprint"],
+        base.weights.keys() >= set(names)
+        and all(pointer.get(key) in (crc, None) for key, crc in _checksums(base.weights, names).items()),
         f"those in {base.path} are not the weights that its adapters were trained on; put the original ones back there",
     )
     return {name: base.weights[name] for name in names}
 
 
-def _fingerprint(weights: Tensors, names: list[str]) -> int:
-    """Of all vectors and the first layer's matrices: other training shows there, and the rest need not be read."""
-    crc = 0
+def _checksums(weights: Tensors, names: list[str]) -> dict[str, int]:
+    """Of all vectors and the first layer's matrices; and of an excerpt of every tensor, which an index may lack."""
+    fingerprint = excerpts = 0
     for name in names:
-        if len(weights[name].shape) == 1 or name.startswith("layers.0."):
-            crc = zlib.crc32(weights[name].load().float().contiguous().numpy().data, crc)
-    return crc
+        x = weights[name].load()
+        if x.dim() == 1 or name.startswith("layers.0."):
+            fingerprint = zlib.crc32(x.float().contiguous().numpy().data, fingerprint)
+        excerpts = zlib.crc32(x.flatten()[::STRIDE].float().contiguous().numpy().data, excerpts)
+    return {"fingerprint": fingerprint, "excerpts": excerpts}
 
 
 def merge(weights: Tensors, s: FineTuneSettings) -> Tensors:

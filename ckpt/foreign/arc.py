@@ -17,12 +17,12 @@ from ckpt.foreign.files import Stored, Tensors, write_safetensors
 from ckpt.foreign.pickles import write_torch
 from ckpt.foreign.source import Source, require_values
 from ckpt.foreign.table import HALVES, MIDDLE_AXIS, Rule, layer, tied, translate, without
+from data.tokenizer import BYTES
 from errors import require
 from model.hyena import MEDIUM_TAPS
 from model.settings import ModelSettings
 
 SETTINGS = "plait_settings"  # a key of the metadata in a safetensors file, or a record in a .pt
-BYTES = json.dumps({"kind": "bytes"})
 ALWAYS = dict(normalization="RMSNorm", position_embedding_type="rope", share_embeddings_and_output_weights=True)
 ALWAYS |= dict(activation="geglu", remove_activation_post_first_layer=True, add_attn_proj_bias=True)
 TRAINED_IN_FP8 = {(25, 1920), (50, 8192)}  # the layers and width of the 1b and the 40b

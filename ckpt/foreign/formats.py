@@ -12,7 +12,7 @@ from ckpt.foreign.pickles import read_state_dict
 from ckpt.foreign.source import JOB_SETTINGS, Adam, Job, Source
 from ckpt.index import DTYPES, INDEX, MEAN, RUN, SQUARE, WEIGHTS, advice, reading
 from ckpt.read import Checkpoint
-from errors import UserError, require
+from errors import UserError, require, user_path
 from model.lora import FineTuneSettings
 from model.settings import ModelSettings
 
@@ -22,7 +22,7 @@ SINCE_ADDED = {"fp8_hyena_projection": False}  # model settings that an early ch
 
 def open_source(path: Path, above: tuple[Path, ...] = ()) -> Source:
     """A run of ours stands for its newest checkpoint. `above` are the LoRA checkpoints that have led here."""
-    path = path.expanduser()
+    path = user_path(path)
     require(path.exists(), f"{path} holds no checkpoint: there is no such file or folder")
     folder = directory.find(path)
     with reading(folder / INDEX, advice(folder)) if folder else reading(path):
@@ -46,7 +46,7 @@ def _own(folder: Path, above: tuple[Path, ...]) -> Source:
         }
 
     model = {x.name: (SINCE_ADDED | stored)[x.name] for x in fields(ModelSettings)}
-    source = Source(part(WEIGHTS), model, index.get("tokenizer"), own=checkpoint)
+    source = Source(part(WEIGHTS), model, index.get("tokenizer"), dna=index.get("dna"), own=checkpoint)
     if source.tokenizer is not None:
         require(json.loads(source.tokenizer)["kind"] in ("bytes", "bpe"), f"{folder} has an unknown kind of tokenizer")
     try:

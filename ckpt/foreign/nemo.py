@@ -12,13 +12,13 @@ from typing import Any
 import yaml
 
 from ckpt.foreign import nemo_job
-from ckpt.foreign.arc import BYTES
 from ckpt.foreign.files import Files, Tensors
 from ckpt.foreign.hf import read_tokenizer
 from ckpt.foreign.pickles import read_state_dict
 from ckpt.foreign.source import Adam, Source, require_values
 from ckpt.foreign.table import MIDDLE_AXIS, Rule, layer, translate, without
 from ckpt.foreign.torch_dist import TorchDist
+from data.tokenizer import BYTES
 from errors import UserError, require
 from model.settings import ModelSettings
 

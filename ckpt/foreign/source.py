@@ -46,6 +46,7 @@ class Source:
     frequencies: Tensors = field(default_factory=dict)  # rotary ones, to check the settings by
     read_adam: Callable[[], Adam] | None = None  # these two refuse, if they must, only when they are called
     read_job: Callable[[], Job] | None = None
+    dna: bool | None = None  # whether it was trained with the DNA loss, if it says
     path: Path = field(default_factory=Path)
     own: Checkpoint | None = None  # if it is one of ours
     base: "Source | None" = None  # if it is a LoRA checkpoint: the weights that it leaves out
