@@ -21,6 +21,7 @@ from precision.policy import widen
 ACTIVATIONS = {"gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "silu": F.silu, "none": lambda a: a}
 GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 LARGE = 2**24  # values of h, from which on a matmul of ours keeps a GPU as busy as cuBLAS does
+WIDE = 4096  # from this d on, the gate is too small a part of the matmuls for ours to gain
 
 
 class MLP(nn.Module):
@@ -65,7 +66,7 @@ class MLP(nn.Module):
         """The one case in which a matmul of ours beats cuBLAS's: Evo2's linear gate, without FP8 or adapters."""
         plain = all(type(linear.matmuls) is Matmuls and linear.bias is None for linear in (self.fc1, self.fc2))
         d, width = self.fc2.weight.shape
-        fits = d % 8 == 0 and width % 8 == 0 and len(x) * width >= LARGE
+        fits = d < WIDE and d % 8 == 0 and width % 8 == 0 and len(x) * width >= LARGE
         return self.activation == "none" and plain and fits and half_on_hopper(x)
 
 

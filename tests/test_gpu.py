@@ -2,6 +2,7 @@
 
 import importlib.util
 from itertools import islice
+from unittest import mock
 
 import pytest
 import torch
@@ -58,13 +59,26 @@ def test_tuned_path_follows_plain_fp32(data, model, changes):
     assert_follows(run(MODELS[model] | data | changes), plain, 1e-2, 5e-2)
 
 
+@pytest.mark.parametrize("changes", [{}, {"precision": "fp16", "init_loss_scale": 1024, "every": 2}])
+def test_the_gate_in_its_matmuls_follows_plain_fp32(data, changes, monkeypatch):
+    from model.kernels import fused
+
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.setattr("model.mlp.LARGE", 0)
+    monkeypatch.setattr(fused, "gate_gradients", mock.Mock(wraps=fused.gate_gradients))
+    settings = MODELS["evo2"] | data | {"remove_activation_post_first_layer": True}
+    assert_follows(run(settings | changes), run(settings | {"precision": "fp32", "kernels": "reference"}), 1e-2, 5e-2)
+    assert fused.gate_gradients.called
+
+
 @pytest.mark.parametrize(
     ("ranks", "model", "layout"),
     [
         (2, "evo2", {"tp": 2}),
         (2, "evo2", {"cp": 2}),
         (2, "evo2", {"pp": 2, "schedule": "zero-bubble"}),
-        (2, "evo2", {"sharding": "full"}),
+        (2, "evo2", {"sharding": "full", "every": 2}),
         (8, "evo2", {"tp": 2, "cp": 2, "pp": 2, "v": 2}),
         pytest.param(2, "evo2", {"tp": 2} | FP8, marks=needs_engine),
         pytest.param(2, "evo2", {"pp": 2} | FP8, marks=needs_engine),
