@@ -20,7 +20,7 @@ from torch import Tensor
 
 from data.corpus import Samples
 from data.tokenizer import Tokenizer
-from errors import EXPECTED, require
+from errors import EXPECTED, UserError, require
 from parallel.grid import Grid
 from parallel.pipeline import Pipeline
 from precision.adamw import AdamW, learning_rate
@@ -77,10 +77,9 @@ def train(s: Settings, grid: Grid, tokenizer: Tokenizer, checkpoints: Checkpoint
             scaler.update(overflow)
             if fp8:
                 fp8.finish_step(grid.world)
-            require(
-                scaler.futile_steps < (FUTILE_STEPS if scaler.enabled else 1),
-                f"the gradient of step {step} is not finite (loss {loss:.4g}); try a lower --lr than {s.lr}",
-            )
+            if scaler.futile_steps >= (FUTILE_STEPS if scaler.enabled else 1):
+                cause = "--loss-scale" if scaler.fixed and math.isfinite(loss) else f"--lr than {s.lr}"
+                raise UserError(f"the gradient of step {step} is not finite (loss {loss:.4g}); try a lower {cause}")
 
             # Validate, log, save.
             if corpus.validation and s.due(step, s.validation_interval):
@@ -99,7 +98,8 @@ def train(s: Settings, grid: Grid, tokenizer: Tokenizer, checkpoints: Checkpoint
         log.finish()
 
     if progress.step >= s.max_steps:
-        require(optimizer.updates > 0 or not steps, "every step overflowed; train longer, or lower --init-loss-scale")
+        way_out = "raise --max-steps, or start anew with a lower --init-loss-scale"
+        require(optimizer.updates > 0 or not steps, f"every step overflowed; {way_out}")
         if corpus.builtin:
             show_sample(s, store, tokenizer)
 
@@ -112,7 +112,7 @@ def validate(s: Settings, grid: Grid, pipeline: Pipeline, samples: Samples, hurr
             if hurry():
                 return {}
             totals += torch.stack([pipeline.run(batches), count])
-    return {"val_loss": mean(totals[0], totals[1], grid).item()}
+    return {"val_loss": mean(totals[0], totals[1], grid).item() if totals[1] else math.nan}  # 0 would rank as the best
 
 
 def mean(loss: Tensor, count: Tensor, grid: Grid) -> Tensor:

@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from ckpt.index import INDEX, read_index
 from errors import UserError, require
@@ -81,24 +82,38 @@ def _sync(folder: Path) -> None:
             os.close(descriptor)
 
 
+class Merit(NamedTuple):
+    loss: float | None
+    validation: tuple  # what decides the samples of that loss
+    resumes: bool
+    skipped: bool  # whether its last step overflowed, as all do once a run in fp16 has diverged
+
+    @staticmethod
+    def of(index: dict[str, Any]) -> "Merit":
+        s, progress, scaler = index["settings"], index["progress"], index["counters"].get("scaler") or {}
+        validation = progress["validation_samples"], (s.get("limit_val_batches") or 0) * s["global_batch_size"]
+        return Merit(progress.get("val_loss"), validation, s["ckpt_save_optimizer"], scaler.get("skipped", False))
+
+
 class Pruner:
-    """Keeps the `keep` with the lowest validation loss, the newest, and the newest that can resume."""
+    """Keeps the newest, the newest to resume from, and the `keep` with the lowest loss on the same samples."""
 
     def __init__(self, folder: Path, keep: int) -> None:
         self.folder, self.keep = folder, keep
-        self.known: dict[Path, tuple[float | None, bool]] = {}  # loss, and whether it resumes: an index is read once
+        self.known: dict[Path, Merit] = {}  # an index is read once
 
     def prune(self) -> None:
         paths = published(self.folder)
         for path in set(paths) - self.known.keys():
             with suppress(UserError):  # touch nothing that is not provably ours
-                index = read_index(path)
-                self.known[path] = index["progress"].get("val_loss"), index["settings"]["ckpt_save_optimizer"]
+                self.known[path] = Merit.of(read_index(path))
         ours = {path: self.known[path] for path in paths if path in self.known}
-        losses = {path: loss for path, (loss, _) in ours.items() if loss is not None}
-        best = sorted(losses, key=losses.__getitem__)[: self.keep]
-        resumable = [path for path, (_, resumes) in ours.items() if resumes]
-        for path in ours.keys() - {*best, paths[-1], *resumable[-1:]}:
+        resumable = [path for path in ours if ours[path].resumes]
+        kept = {paths[-1], *resumable[-1:], *[path for path in resumable if not ours[path].skipped][-1:]}
+        for validation in {merit.validation for merit in ours.values()}:
+            ranked = [(x.loss, path) for path, x in ours.items() if x.validation == validation and x.loss is not None]
+            kept |= {path for _, path in sorted(ranked)[: self.keep]}
+        for path in ours.keys() - kept:
             if not (path.is_symlink() or (path / KEEP).exists()):
                 shutil.rmtree(path.rename(f"{path}.removed"), ignore_errors=True)
 

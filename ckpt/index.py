@@ -40,13 +40,15 @@ STORAGE: dict[str, Any] = {  # enough to read the tensors
 }
 SCALER = {"scale": float, "clean_steps": int, "allowance": float, "futile_steps": int, "skipped": bool}
 PROGRESS = {"step": int, "samples": int, "segments": [int], "validation_samples": int, "data_fingerprint": str}
+SETTINGS = {"global_batch_size": int, "limit_val_batches?": int, "ckpt_save_optimizer": bool}
 RUN = STORAGE | {  # enough to use the model, and to resume
-    "settings": {"global_batch_size": int, "ckpt_save_optimizer": bool, "lora_dim?": int, "lora_alpha?": float},
+    "settings": SETTINGS | {"lora_dim?": int, "lora_alpha?": float},
     "progress": PROGRESS | {"val_loss?": float},
     "counters": {"adam_updates": int, "scaler?": SCALER},
     "tokenizer?": str,
     "dna?": bool,
-    "base?": {"paths": [str], "tensors": [str], "fingerprint": int, "excerpts?": int},
+    "resumed_from?": str,
+    "base?": {"paths": [str], "tensors": [str], "fingerprint": int, "row_sums?": int},
 }
 
 

@@ -36,7 +36,8 @@ OTHER_FORMATS = {".fastq", ".fq", ".gb", ".gbk", ".gbff", ".fai", ".bin", ".idx"
 FASTA_LETTERS = (string.ascii_letters + "-*.@#").encode()
 STRANGERS_TO_ZERO = bytes(byte if byte in FASTA_LETTERS + b">" else 0 for byte in range(256))
 # Evo2's data has # between contigs, but there only bases follow it.
-COMMENT = re.compile(rf"#[^\n>]{{0,79}}?[^\s>{re.escape(SEQUENCE_BYTES.decode())}][^\n>]{{0,40}}")
+NO_BASE = rf"[^\s>{re.escape(SEQUENCE_BYTES.decode())}]"
+COMMENT = re.compile(rf"#([ \t]+[^\s>]|[^\n>]{{0,79}}?{NO_BASE})[^\n>]{{0,40}}")
 SAVE_AS = "save it as UTF-8 (if it is compressed, end its name in .gz, .bz2 or .xz)"
 
 

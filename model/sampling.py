@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from errors import require
 from model.batch import MicroBatch
 from model.cache import Cache
 from model.decoder import Decoder
@@ -38,6 +39,7 @@ def log_likelihoods(model: Decoder, tokens: Tensor, piece: int, layer: int | Non
 
 def choose(logits: Tensor, temperature: float, top_k: int | None, top_p: float, generator: torch.Generator) -> int:
     """Draw from the `top_k` likeliest tokens, and of those from the fewest that make up `top_p` of the probability."""
+    require(logits.isfinite().all(), "the model's predictions are not finite; it has diverged, or overflows in fp16")
     if temperature == 0:
         return int(logits.argmax())
     best, ids = logits.double().cpu().sort(descending=True, stable=True)

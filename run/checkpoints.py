@@ -74,11 +74,13 @@ class Checkpoints:
         if s.disable_checkpointing:
             return origin.notes
 
-        self.constant["dna"] = corpus.train.rule.dna
+        earlier = origin.checkpoint.index if origin.checkpoint else {}
+        came_from = str(user_path(s.resume_from_path).resolve()) if s.resume_from_path else earlier.get("resumed_from")
+        self.constant |= {"dna": corpus.train.rule.dna, "resumed_from": came_from}
         unsaved: set[str] = set()
         if s.lora_dim and origin.source:
-            unsaved, checked = origin.names, origin.checkpoint.index["base"] if origin.checkpoint else None
-            self.constant["base"] = adapters.point_to(origin.source, unsaved, self.folder, checked)
+            unsaved = origin.names
+            self.constant["base"] = adapters.point_to(origin.source, unsaved, self.folder, earlier.get("base"))
             if origin.source.own:
                 with suppress(OSError):  # its own run must not prune it now
                     (origin.source.path / directory.KEEP).touch()

@@ -43,7 +43,7 @@ def parse_with_flags(parser: Parser, argv: list[str]) -> tuple[argparse.Namespac
     theirs = {name: options for _, name, options in _flags() if flag(name) not in own}
     for name, options in theirs.items():
         options["help"] = argparse.SUPPRESS
-        parser.add_argument(flag(name), default=argparse.SUPPRESS, **options)
+        parser.add_argument(*nemo.SHORT.get(name, ()), flag(name), default=argparse.SUPPRESS, **options)
     arguments = _parse(parser, argv)
     return arguments, {name: vars(arguments).pop(name) for name in theirs if name in arguments}
 

@@ -30,8 +30,9 @@ NOT_TRAINING = {name: x for name, x in vars(Settings()).items() if name not in I
 NOT_TRAINING |= {"freeze": ["*"], "sequence_parallel": False}
 # Whoever gives one of these as a flag expects another result, and is told.
 REFUSED = {
-    *("experiment_dir", "ckpt_dir", "freeze", "lora_dim", "lora_alpha", "lora_targets", "fp8", "fp8_wgrad", "devices"),
-    *("sequence_parallel", "tensor_parallel_size", "context_parallel_size", "pipeline_model_parallel_size"),
+    *("experiment_dir", "ckpt_dir", "resume_from_path", "freeze", "lora_dim", "lora_alpha", "lora_targets"),
+    *("fp8", "fp8_wgrad", "devices", "sequence_parallel"),
+    *("tensor_parallel_size", "context_parallel_size", "pipeline_model_parallel_size"),
 }
 
 

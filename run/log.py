@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 import yaml
 
+from ckpt import directory
 from errors import UserError, say
 from model import flops
 from parallel.grid import Grid
@@ -70,11 +71,12 @@ class Log:
             tracker.close(failed=failure is not None)
 
     def _start_files(self, step: int) -> None:
-        """Drop the steps that will be done again. A run that starts afresh sets an earlier one's aside."""
+        """Drop the steps that will be done again. A run with no checkpoint of its own sets an earlier one's aside."""
         metrics, draft = self.folder / "metrics.jsonl", self.folder / ".draft"
         records = read_metrics(metrics) if metrics.exists() else []
-        if records and not step:
+        if records and not directory.published(self.folder / "checkpoints"):
             metrics.rename(next(p for n in count(1) if not (p := self.folder / f"metrics.{n}.jsonl").exists()))
+            records = []
         kept = (json.dumps(record) + "\n" for record in records if record["step"] <= step)
         config = self.folder / "config.yaml"
         if config.exists() and not config.read_bytes().startswith(CONFIG_HEADING.encode()):  # the user's own

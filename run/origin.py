@@ -50,12 +50,7 @@ class Origin:
 
 def choose_origin(s: Settings, tokenizer: str, source: Source | None, has_saved: bool) -> Origin:
     if source and source.own and has_saved and s.resume_from_path:
-        require(
-            source.own.index["settings"].get("resume_from_path")
-            or user_path(s.resume_from_path).resolve().is_relative_to(s.folder.resolve()),
-            f"{s.folder} holds a run that did not come from --resume-from-path {s.resume_from_path}; choose another "
-            "--experiment-dir or, to go on with that run, leave the flag out",
-        )
+        _require_descent(s, s.resume_from_path, source.own)
     if source and source.own and (has_saved or s.resume_from_path):
         return _resume(s, tokenizer, source, source.own)
     if source and s.resume_from_path:
@@ -65,6 +60,17 @@ def choose_origin(s: Settings, tokenizer: str, source: Source | None, has_saved:
         return _take_weights(s, tokenizer, source, s.restore_optimizer_from_ckpt)
     warning = "random weights, of which the frozen ones will stay so; did you mean to give --ckpt-dir?"
     return Origin(Progress(), [warning] if s.lora_dim or s.freeze else [])
+
+
+def _require_descent(s: Settings, path: str, newest: Checkpoint) -> None:
+    """The same command goes on from the run's own checkpoint; a command that means another run must not."""
+    place = user_path(path).resolve()
+    same = path == newest.index["settings"].get("resume_from_path") or str(place) == newest.index.get("resumed_from")
+    require(
+        same or place.is_relative_to(s.folder.resolve()),
+        f"{s.folder} holds a run that is not known to come from --resume-from-path {path}; choose another "
+        "--experiment-dir or, to go on with that run, leave the flag out",
+    )
 
 
 def _resume(s: Settings, tokenizer: str, source: Source, checkpoint: Checkpoint) -> Origin:
@@ -86,6 +92,7 @@ def _resume(s: Settings, tokenizer: str, source: Source, checkpoint: Checkpoint)
     )
     watched = (*JOB_SETTINGS, *vars(PrecisionSettings()), "hidden_dropout", "attention_dropout", "ckpt_dir")
     changes = _changes(s, {name: stored.get(name, getattr(Settings, name)) for name in watched})
+    changes.pop("init_loss_scale", None)  # the saved scale goes on
     if "ckpt_dir" in changes:
         changes["ckpt_dir"] += "; a run that resumes does not read it"
     heading = str(source.path)

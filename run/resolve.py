@@ -29,6 +29,7 @@ MAY_BE_ZERO = {
 }
 BELOW_ONE = {"hidden_dropout", "attention_dropout", "adam_beta1", "adam_beta2"}
 LARGEST = {"seed": 2**32 - 1, "num_layers": 2**12, "vocab_size": 2**31, "max_position_embeddings": 2**31}
+LARGEST |= dict.fromkeys(("lr", "wd"), 2**40) | {"distributed_timeout_minutes": 2**20}
 LARGEST |= dict.fromkeys(("hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups"), 2**20)
 LARGEST |= dict.fromkeys(("num_groups_hyena", "num_groups_hyena_medium", "num_groups_hyena_short"), 2**20)
 

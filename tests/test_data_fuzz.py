@@ -89,7 +89,7 @@ def plain_fasta(content):
         bases, starts_record, _ = re.sub("[ \t]", "", line).partition(">")
         if bases and not (found and re.fullmatch("[A-Za-z*.@#-]+", bases)):
             return None
-        if re.search("#.{0,79}[EFIJLOPQXZefijlopqxz*.]", line.partition(">")[0]):  # a comment
+        if re.search("#([ \t]+[^ \t]|.{0,79}[EFIJLOPQXZefijlopqxz*.])", line.partition(">")[0]):  # a comment
             return None
         if bases:
             found[-1] += bases.encode()

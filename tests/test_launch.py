@@ -74,7 +74,7 @@ def test_main_can_be_called_again_and_again(tmp_path):
     generator = torch.get_rng_state()
     train.main(settings | {"experiment_dir": tmp_path / "a"})
     with pytest.raises(UserError):
-        train.main(settings | {"experiment_dir": tmp_path / "x", "lr": 1e30, "max_steps": 9, "clip_grad": 0})
+        train.main(settings | {"experiment_dir": tmp_path / "x", "lr": 1e12, "max_steps": 9, "clip_grad": 0})
     train.main(settings | {"experiment_dir": tmp_path / "b", "seed": 7})
     train.main(Settings(**settings, experiment_dir=str(tmp_path / "c")))
     assert losses(tmp_path / "a") == losses(tmp_path / "c") != losses(tmp_path / "b")

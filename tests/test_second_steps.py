@@ -7,11 +7,11 @@ import shutil
 import pytest
 import torch
 import yaml
-from harness import EVO2, GPT, LLAMA, read_metrics, write_tokens
-from test_inference import GENOME, scored
+from harness import GPT, LLAMA, read_metrics, write_tokens
+from test_inference import GENOME, MODEL, scored
 from test_resume import go
 
-from ckpt.directory import find
+from ckpt.directory import find, published
 from ckpt.foreign.formats import open_source
 from ckpt.index import read_index, write_index
 from data.records import read_records
@@ -38,7 +38,7 @@ def folder(tmp_path_factory):
     go(LLAMA | dna | {"experiment_dir": folder / "b", "seed": 1})
     go(GPT | dna | {"experiment_dir": folder / "gpt"})
     go(LLAMA | SMALL | text | {"experiment_dir": folder / "bpe", "tokenizer": folder / "tokenizer.json"})
-    go(EVO2 | text | {"experiment_dir": folder / "prose"})
+    go(MODEL | text | {"experiment_dir": folder / "prose"})
     return folder
 
 
@@ -89,8 +89,8 @@ def test_adapters_refuse_a_base_that_differs_in_any_matrix(folder, tmp_path):
     convert.main([str(run), str(tmp_path / "merged")])
 
     early = shutil.copytree(find(run), find(run).with_name("early"))  # as release 0.2 wrote it
-    index = {key: x for key, x in read_index(early).items() if key not in ("crc32", "dna")}
-    del index["base"]["excerpts"]
+    index = {key: x for key, x in read_index(early).items() if key not in ("crc32", "dna", "resumed_from")}
+    del index["base"]["row_sums"]
     files, tensors = index.pop("files"), index.pop("tensors")
     slices = [(name, x["shape"], x["dtype"], stored) for name, x in tensors.items() for stored in x["slices"]]
     write_index(early, [{"files": files, "slices": slices}], index)
@@ -102,13 +102,60 @@ def test_adapters_refuse_a_base_that_differs_in_any_matrix(folder, tmp_path):
         open_source(run)
 
 
-def test_resume_from_path_does_not_quietly_go_on_with_another_run(folder, tmp_path):
-    shutil.copytree(folder / "b", tmp_path / "b")
-    settings = LLAMA | SMALL | {"data_path": folder / "g.fa", "seed": 1, "max_steps": 3}
-    with pytest.raises(UserError, match="did not come from --resume-from-path"):
-        go(settings | {"experiment_dir": tmp_path / "b", "resume_from_path": folder / "a"})
-    go(settings | {"experiment_dir": tmp_path / "b", "resume_from_path": tmp_path / "b"})
-    assert find(tmp_path / "b").name == "step-00000003"
+def test_resume_from_path_goes_on_only_with_a_run_that_came_from_there(folder, tmp_path):
+    settings = LLAMA | SMALL | {"data_path": folder / "g.fa", "experiment_dir": tmp_path, "disable_checkpointing": True}
+    go(settings | {"max_steps": 6})  # an unrelated run, which leaves only its metrics
+    unrelated, settings["disable_checkpointing"] = (tmp_path / "metrics.jsonl").read_text(), False
+    for steps, path in ((5, folder / "a"), (6, None), (7, folder / "b" / ".." / "a"), (8, tmp_path)):
+        go(settings | {"max_steps": steps, "resume_from_path": path})
+        with pytest.raises(UserError, match="not known to come from --resume-from-path"):
+            go(settings | {"max_steps": 9, "resume_from_path": folder / "b"})
+    assert [record["step"] for record in read_metrics(tmp_path)] == [5, 6, 7, 8]
+    assert (tmp_path / "metrics.1.jsonl").read_text() == unrelated
+
+
+def saved_steps(run):
+    return [int(path.name[5:]) for path in published(run / "checkpoints")]
+
+
+def test_losses_on_other_samples_do_not_displace_a_checkpoint(folder, tmp_path):
+    settings = LLAMA | SMALL | {"data_path": folder / "g.fa", "experiment_dir": tmp_path, "save_top_k": 1}
+    settings |= {"max_steps": 6, "val_check_interval": 1}
+    go(settings | {"exit_after_step": 3})
+    go(settings | {"limit_val_batches": 2})
+    losses = [record["val_loss"] for record in read_metrics(tmp_path)]
+    assert losses == sorted(losses, reverse=True) and saved_steps(tmp_path) == [3, 6]
+
+
+def test_a_run_that_diverges_in_fp16_keeps_its_last_sound_checkpoint(folder, tmp_path):
+    settings = LLAMA | SMALL | short(folder, experiment_dir=tmp_path, precision="fp16", init_loss_scale=64)
+    go(settings | {"max_steps": 2})
+    go(settings | {"max_steps": 6, "lr": 1e6, "save_interval": 2})
+    assert [record["loss"] for record in read_metrics(tmp_path)[3:]] == [None] * 3 and saved_steps(tmp_path) == [2, 6]
+    with pytest.raises(UserError, match="predictions are not finite"):
+        generate.main([str(tmp_path), "--prompt", "A", "--precision", "fp16"])
+    with pytest.raises(UserError, match="try a lower --loss-scale"):
+        go(settings | {"experiment_dir": tmp_path / "fixed", "max_steps": 10, "loss_scale": 1e9})
+
+
+def test_a_validation_in_which_nothing_counts_has_no_loss(tmp_path):
+    (tmp_path / "gap.fa").write_text(f">a\n{GENOME[:800]}{200 * 'N'}\n")
+    go(LLAMA | SMALL | {"data_path": tmp_path / "gap.fa", "experiment_dir": tmp_path, "eod_pad_in_loss_mask": True})
+    assert read_metrics(tmp_path)[-1]["val_loss"] is None
+
+
+def test_convert_takes_an_optimizer_only_by_its_flag_and_never_that_of_adapters(folder, tmp_path):
+    (tmp_path / "c.yaml").write_text("restore_optimizer_from_ckpt: true")
+    convert.main([*map(str, (folder / "a", tmp_path / "out", "--config", tmp_path / "c.yaml"))])
+    assert open_source(tmp_path / "out").read_adam is None
+    go(short(folder, ckpt_dir=folder / "a", experiment_dir=tmp_path / "lora", lora_dim=2))
+    with pytest.raises(UserError, match="are its adapters'"):
+        convert.main([str(tmp_path / "lora"), str(tmp_path / "merged"), "--restore-optimizer-from-ckpt"])
+
+
+def test_an_export_keeps_the_token_that_ends_a_document(folder, tmp_path):
+    convert.main([str(folder / "bpe"), str(tmp_path / "hf"), "--to", "hf", "--eod-token", "<stop>"])
+    assert json.loads(open_source(tmp_path / "hf").tokenizer)["eod_token"] == "<stop>"
 
 
 def test_a_resume_lists_another_precision_and_dropout(folder, tmp_path, capsys):
@@ -127,7 +174,13 @@ def test_a_runs_own_config_does_not_state_an_interpolation(folder, tmp_path):
 
 def test_letter_case_follows_the_data_that_a_model_was_trained_on(folder, tmp_path, capsys):
     convert.main([str(folder / "prose"), str(tmp_path / "converted")])
-    for model, prompt in ((folder / "a", "CAT"), (folder / "prose", "cat"), (tmp_path / "converted", "cat")):
+    convert.main([str(folder / "prose"), str(tmp_path / "vortex.pt"), "--to", "vortex"])
+    convert.main([str(folder / "a"), str(tmp_path / "hf"), "--to", "hf"])
+    convert.main([str(folder / "a"), str(tmp_path / "told"), "--no-dna-loss"])
+    prompts = dict.fromkeys(
+        (folder / "prose", tmp_path / "converted", tmp_path / "vortex.pt", tmp_path / "told"), "cat"
+    )
+    for model, prompt in (prompts | {folder / "a": "CAT", tmp_path / "hf": "CAT"}).items():
         capsys.readouterr()
         generate.main(["--precision", "fp32", str(model), "--prompt", "cat", "--max-new-tokens", "0"])
         assert capsys.readouterr().out == f"{prompt}\n"
@@ -162,20 +215,21 @@ def test_prepare_leaves_no_split_that_overlaps_the_new_ones(folder, tmp_path):
     assert (tmp_path / "r_train.bin").read_bytes() == before
 
 
-@pytest.mark.parametrize("comment", ["#comment here", "# a note", "ACGT # by hand, see below"])
+@pytest.mark.parametrize("comment", ["#comment here", "# a note", "ACGT # human mRNA"])
 @pytest.mark.parametrize("block", [8, 12, 2**18])
 def test_a_comment_among_bases_is_not_taken_for_bases(tmp_path, monkeypatch, comment, block):
     monkeypatch.setattr("data.records.BLOCK", block)
     (tmp_path / "a.fa").write_text(">a # 1 # 20\nACGT\n#ACGTN#ac\nXX\n")
     assert list(read_records(tmp_path / "a.fa", "")) == [("a # 1 # 20", b"ACGT#ACGTN#acXX")]
     (tmp_path / "a.fa").write_text(f">a\nACGT\n{comment}\nACGT\n")
-    with pytest.raises(UserError, match="looks like a comment|is no base"):
+    with pytest.raises(UserError, match="looks like a comment"):
         list(read_records(tmp_path / "a.fa", ""))
 
 
 def test_the_flags_that_plan_suggests_can_be_added_to_the_command(capsys):
     flags = "--model-size 1b --devices 2 --grad-acc-batches 4 --micro-batch-size 1 --no-activation-checkpointing"
     flags += " --pipeline-model-parallel-size 2 --pipeline-layers 20 5 --gpu-memory 15"
+    flags += " --selective-activation-checkpointing -d blend.yaml"
     plan.main(flags.split())
     verdict, first, *_, advice = capsys.readouterr().out.split("\n\n")[-1].splitlines()
     assert "does not fit" in verdict and "recompute" in first

@@ -47,12 +47,14 @@ def main(argv: list[str]) -> None:
     dest = user_path(options.dest).absolute()
     require(not os.path.lexists(dest), f"{dest} exists already; choose another DEST")
 
-    passed_over = {name: x for name, x in NOT_TRAINING.items() if name != "restore_optimizer_from_ckpt"}
-    given, source = configure(flags | passed_over | {"ckpt_dir": user_path(options.source).absolute()})
+    meant = {name: flags[name] for name in ("restore_optimizer_from_ckpt", "resume_from_path") if name in flags}
+    given, source = configure(flags | NOT_TRAINING | meant | {"ckpt_dir": user_path(options.source).absolute()})
     assert source
     if given.restore_optimizer_from_ckpt:
         require(options.to == "plait", f"--to {options.to} has no place for an optimizer")
         source.take_adam()
+        lora = any(".lora_" in name for name in source.adam.mean)
+        require(not lora, f"the moments of {source.path} are its adapters'; leave out --restore-optimizer-from-ckpt")
     require(given.dist_ckpt_load_strictness != "log_all", "a conversion needs every tensor; log_all is for training")
     kept = [*(field.name for field in fields(ModelSettings)), "ckpt_dir", "dist_ckpt_load_strictness"]  # no layout
     tokenizer = choose_tokenizer(given, source)
@@ -64,11 +66,12 @@ def main(argv: list[str]) -> None:
         for name in (name for name in weights if not name.endswith(NEVER_ROUNDED)):
             (weights[name],) = apply(lambda x: x.to(DTYPES[options.dtype]), {name: weights[name]})
 
+    dna = source.dna if given.dna_loss is None else given.dna_loss
     with drafted(dest) as draft:
         if options.to == "plait":
-            write_plait(draft, weights, s, known, source)
+            write_plait(draft, weights, s, known, dna, source)
         else:
-            {"hf": hf, "vortex": arc}[options.to].write(draft, weights, s, known)
+            {"hf": hf, "vortex": arc}[options.to].write(draft, weights, s, known, dna)
         require(not os.path.lexists(dest), f"{dest} has appeared meanwhile; choose another DEST")
 
     if source.read_adam and not given.restore_optimizer_from_ckpt:
@@ -79,7 +82,9 @@ def main(argv: list[str]) -> None:
     print(f"Wrote {dest}: {size / 2**20:,.1f} MiB of weights from {source.path}", *notes, sep="\n  but ")
 
 
-def write_plait(folder: Path, weights: Tensors, s: Settings, tokenizer: str | None, source: Source) -> None:
+def write_plait(
+    folder: Path, weights: Tensors, s: Settings, tokenizer: str | None, dna: bool | None, source: Source
+) -> None:
     """A checkpoint as if many ranks had saved it, in turn."""
     tensors = source.tensors(weights) | {WEIGHTS + name: x for name, x in weights.items()}
     folder.mkdir()
@@ -94,4 +99,4 @@ def write_plait(folder: Path, weights: Tensors, s: Settings, tokenizer: str | No
             del file
     about = {"settings": asdict(replace(s, ckpt_save_optimizer=bool(source.adam.mean))), "progress": asdict(Progress())}
     about |= {"counters": {"adam_updates": source.adam.updates}}
-    write_index(folder, receipts, about | {"tokenizer": tokenizer, "dna": source.dna})
+    write_index(folder, receipts, about | {"tokenizer": tokenizer, "dna": dna})

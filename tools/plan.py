@@ -86,6 +86,8 @@ def flags_of(s: Settings, given: Settings) -> list[str]:
     sizes = ("tensor_parallel_size", "context_parallel_size", "pipeline_model_parallel_size")
     flags = [f"{flag(name)} {getattr(s, name)}" for name in (*sizes, "global_batch_size", "sharding")]
     flags += [f"{flag(name)} none" for name in TIED_TO_A_LAYOUT if getattr(given, name)]
+    if given.selective_activation_checkpointing:
+        flags.append("--no-selective-activation-checkpointing")
     if not s.recompute_every:
         return [*flags, "--no-activation-checkpointing"]
     nested = "--nested-recompute" if s.nested_recompute else "--no-nested-recompute"
@@ -123,6 +125,7 @@ def alternatives(given: Settings, card: float) -> list[Costs]:
     recomputes: list[dict] = [{}, {every: 1}, {every: math.isqrt(layers), "nested_recompute": True}]
     cleared = replace(given, activation_checkpointing=None, **TIED_TO_A_LAYOUT)
     cleared = replace(cleared, activation_checkpoint_recompute_num_layers=None, nested_recompute=False)
+    cleared.selective_activation_checkpointing = False
     for tp, cp, pp in product(sizes, repeat=3):
         if tp > (given.devices or 1) or gpus % (tp * cp * pp):
             continue

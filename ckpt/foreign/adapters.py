@@ -5,6 +5,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from ckpt.foreign.files import Tensors
@@ -13,8 +14,6 @@ from ckpt.foreign.table import apply
 from errors import UserError, require
 from model.lora import FineTuneSettings
 from precision.policy import widen
-
-STRIDE = 1009  # a prime, so that an excerpt meets all columns
 
 
 def point_to(base: Source, names: set[str], folder: Path, checked: dict[str, Any] | None) -> dict[str, Any]:
@@ -41,14 +40,14 @@ def borrowed(base: Source, pointer: dict[str, Any]) -> Tensors:
 
 
 def _checksums(weights: Tensors, names: list[str]) -> dict[str, int]:
-    """Of all vectors and the first layer's matrices; and of an excerpt of every tensor, which an index may lack."""
-    fingerprint = excerpts = 0
+    """Of the vectors and the first layer; and of every row's bits, summed for speed, which an index may lack."""
+    fingerprint = row_sums = 0
     for name in names:
-        x = weights[name].load()
-        if x.dim() == 1 or name.startswith("layers.0."):
-            fingerprint = zlib.crc32(x.float().contiguous().numpy().data, fingerprint)
-        excerpts = zlib.crc32(x.flatten()[::STRIDE].float().contiguous().numpy().data, excerpts)
-    return {"fingerprint": fingerprint, "excerpts": excerpts}
+        bits = weights[name].load().float().contiguous().numpy().view(np.uint32)
+        if bits.ndim == 1 or name.startswith("layers.0."):
+            fingerprint = zlib.crc32(bits.data, fingerprint)
+        row_sums = zlib.crc32(bits.sum(-1, np.uint32).tobytes(), row_sums)
+    return {"fingerprint": fingerprint, "row_sums": row_sums}
 
 
 def merge(weights: Tensors, s: FineTuneSettings) -> Tensors:

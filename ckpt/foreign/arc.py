@@ -6,7 +6,7 @@ Vortex stores each filter multiplied out, so a round trip keeps the function but
 
 import json
 import re
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ckpt.foreign.files import Stored, Tensors, write_safetensors
 from ckpt.foreign.pickles import write_torch
-from ckpt.foreign.source import Source, require_values
+from ckpt.foreign.source import DNA, Source, require_values
 from ckpt.foreign.table import HALVES, MIDDLE_AXIS, Rule, layer, tied, translate, without
 from data.tokenizer import BYTES
 from errors import require
@@ -93,7 +93,9 @@ SAVANNA = [
 
 
 def read_vortex(tensors: Tensors, stated: str | None) -> Source:
-    return _read(tensors, VORTEX, json.loads(stated or "{}"))
+    settings = json.loads(stated or "{}")
+    dna = settings.pop(DNA, None)
+    return replace(_read(tensors, VORTEX, settings), dna=dna)
 
 
 def read_savanna(tensors: Tensors) -> Source:
@@ -114,7 +116,7 @@ def _read(tensors: Tensors, table: list[Rule], stated: dict[str, Any]) -> Source
     return Source(weights | unknown, settings, BYTES, rates)
 
 
-def write(path: Path, weights: Tensors, s: ModelSettings, tokenizer: str | None) -> None:
+def write(path: Path, weights: Tensors, s: ModelSettings, tokenizer: str | None, dna: bool | None) -> None:
     """`s` is resolved."""
     allowed = {name: (value,) for name, value in ALWAYS.items()}
     allowed |= dict.fromkeys(("use_short_conv_bias", "add_bias_linear", "add_bias_output"), (False,))
@@ -130,7 +132,7 @@ def write(path: Path, weights: Tensors, s: ModelSettings, tokenizer: str | None)
         tensors[f"blocks.{number}.inner_mha_cls.rotary_emb.inv_freq"] = Stored((len(rates),), rates.dtype, rates.clone)
     stated = {field.name: getattr(s, field.name) for field in fields(ModelSettings)} | {"num_groups_hyena": None}
     writer = write_safetensors if path.suffix == ".safetensors" else write_torch
-    writer(path, tensors, {SETTINGS: json.dumps(stated)})
+    writer(path, tensors, {SETTINGS: json.dumps(stated | {DNA: dna})})
 
 
 def unscaled_frequencies(s: ModelSettings) -> Tensor:

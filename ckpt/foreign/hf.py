@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ckpt.foreign.files import Files, Tensors, read_safetensors, write_safetensors
 from ckpt.foreign.pickles import read_state_dict
-from ckpt.foreign.source import Source, require_values
+from ckpt.foreign.source import DNA, Source, require_values
 from ckpt.foreign.table import HALVES, Rule, layer, tied, translate, without
 from data.tokenizer import BpeTokenizer, gpt2_definition
 from errors import UserError, require
@@ -127,7 +127,8 @@ def read(files: Files) -> Source:
     tensors = {x if x.startswith((stem, "lm_head.")) else stem + x: y for x, y in _weights(files, where).items()}
     s = ModelSettings(**settings)
     weights, unknown = translate(without(NOT_WEIGHTS, tensors), table(family, s))
-    return Source(weights | unknown, vars(s), read_tokenizer(files, "", config.get("eos_token_id")))
+    tokenizer = read_tokenizer(files, "", config.get("eos_token_id"))
+    return Source(weights | unknown, vars(s), tokenizer, dna=config.get(DNA))
 
 
 def _weights(files: Files, where: str) -> Tensors:
@@ -149,11 +150,13 @@ def read_tokenizer(files: Files, folder: str, eos: int | list[int] | None = None
         definition = gpt2_definition(*(files[folder + name].read().decode() for name in ("vocab.json", "merges.txt")))
     else:
         return None
-    special = {token["id"]: token["content"] for token in definition.get("added_tokens", ())}
-    return BpeTokenizer(definition, special.get(eos[0] if isinstance(eos, list) else eos)).to_json()
+    vocabulary = definition["model"].get("vocab")  # a unigram model's is a list
+    names = {number: token for token, number in vocabulary.items()} if isinstance(vocabulary, dict) else {}
+    names |= {token["id"]: token["content"] for token in definition.get("added_tokens", ())}
+    return BpeTokenizer(definition, names.get(eos[0] if isinstance(eos, list) else eos)).to_json()
 
 
-def write(folder: Path, weights: Tensors, s: ModelSettings, tokenizer: str | None) -> None:
+def write(folder: Path, weights: Tensors, s: ModelSettings, tokenizer: str | None, dna: bool | None) -> None:
     """`s` is resolved."""
     family = "llama" if s.gated else "gpt2"
     allowed: dict[str, tuple[Any, ...]] = {name: (value,) for name, value in ALWAYS[family].items()}
@@ -180,7 +183,7 @@ def write(folder: Path, weights: Tensors, s: ModelSettings, tokenizer: str | Non
 
     texts = {"config.json": config}
     config |= {"torch_dtype": str(weights["embedding.weight"].dtype).removeprefix("torch.")}
-    config |= {"bos_token_id": None, "eos_token_id": None}
+    config |= {"bos_token_id": None, "eos_token_id": None} | ({DNA: True} if dna else {})
     if (saved := json.loads(tokenizer or "{}")).get("kind") == "bpe":
         config["eos_token_id"] = BpeTokenizer(saved["definition"], saved["eod_token"]).eod
         about = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": saved["eod_token"]}

@@ -13,6 +13,7 @@ from ckpt.read import Checkpoint
 from errors import UserError, require
 from precision.settings import OptimizerSettings
 
+DNA = "plait_dna"  # under this key, our exports keep `Source.dna`
 JOB_SETTINGS = (
     *vars(OptimizerSettings()),
     *("max_steps", "global_batch_size", "val_check_interval", "limit_val_batches", "fp8", "seed", "split", "dna_loss"),
