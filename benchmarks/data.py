@@ -1,4 +1,4 @@
-"""Time the data side on synthetic input: python -m benchmarks.data [prepare] [index] [loader]
+"""Time the data side on synthetic input: python -m benchmarks.data [prepare] [index] [growth] [loader]
 
 It writes up to 4 GB under TMPDIR and needs about 5 GB of memory. On a busy machine, go by the CPU time.
 """
@@ -7,14 +7,17 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from data.corpus import Corpus, open_corpus
 from data.indexed import write_index
+from data.order import build_order
 from data.settings import DataSettings
 from data.tokenizer import ByteTokenizer
 
@@ -80,6 +83,15 @@ def time_index(folder: Path) -> None:
                     corpus(Path(scratch), data_path, 2048, 100_000_000)
 
 
+def time_growth(folder: Path) -> None:
+    """The sample order at tenfold sizes, with ten samples to a document. The best of three runs."""
+    for samples in (10**5, 10**6, 10**7, 10**8):
+        lengths = RANDOM.integers(1, 41_000, samples // 10, np.int32)
+        build = partial(build_order, lengths, 1, samples, None, 1234)
+        seconds = min(timeit.repeat(build, timer=time.process_time, number=1, repeat=3))
+        print(f"order of {samples:,} samples".ljust(64) + f"{seconds / samples * 1e9:6.0f} ns of CPU per sample")
+
+
 def time_loader(folder: Path) -> None:
     from data.loader import batches  # torch would count towards the peak memory of `prepare`
 
@@ -94,7 +106,7 @@ def time_loader(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    benchmarks = {"prepare": time_prepare, "index": time_index, "loader": time_loader}
+    benchmarks = {"prepare": time_prepare, "index": time_index, "growth": time_growth, "loader": time_loader}
     for name in sys.argv[1:] or benchmarks:
         with tempfile.TemporaryDirectory() as folder:
             benchmarks[name](Path(folder))

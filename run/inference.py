@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,7 +57,8 @@ def open_model(checkpoint: str, given: dict[str, Any]) -> Iterator[Loaded]:
             f"{flag(name)} is for training; leave it out. To share the model among N GPUs, start this command with "
             "`torchrun --nproc-per-node N -m plait`",
         )
-    s, source = configure(given | fixed)
+    with redirect_stdout(sys.stderr):  # its notes are no part of a generated text
+        s, source = configure(given | fixed)
     if source is None:
         raise UserError(f"the checkpoint is {checkpoint!r}; give its path")
     tokenizer = choose_tokenizer(s, source)

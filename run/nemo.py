@@ -1,7 +1,6 @@
 """The options of NeMo's scripts that are not settings here. Every other one is a setting of the same name."""
 
 import os
-import sys
 
 from errors import flag
 from run.settings import Settings
@@ -47,7 +46,7 @@ def settle(s: Settings, options: list[str]) -> None:
 
 def _note(text: str) -> None:
     if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
-        print(f"note: {text}", file=sys.stderr)
+        print(f"note: {text}", flush=True)
 
 
 def run_name(s: Settings, nodes: int) -> str:

@@ -182,7 +182,7 @@ def test_letter_case_follows_the_data_that_a_model_was_trained_on(folder, tmp_pa
     )
     for model, prompt in (prompts | {folder / "a": "CAT", tmp_path / "hf": "CAT"}).items():
         capsys.readouterr()
-        generate.main(["--precision", "fp32", str(model), "--prompt", "cat", "--max-new-tokens", "0"])
+        generate.main(["--ckpt-format", "zarr", str(model), "--prompt", "cat", "--max-new-tokens", "0"])
         assert capsys.readouterr().out == f"{prompt}\n"
         pair = write_tokens(tmp_path / "pair", [list(b"cat")])
         (tmp_path / "same.txt").write_text(prompt)
