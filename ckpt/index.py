@@ -40,7 +40,7 @@ STORAGE: dict[str, Any] = {  # enough to read the tensors
 }
 SCALER = {"scale": float, "clean_steps": int, "allowance": float, "futile_steps": int, "skipped": bool}
 PROGRESS = {"step": int, "samples": int, "segments": [int], "validation_samples": int, "data_fingerprint": str}
-SETTINGS = {"global_batch_size": int, "limit_val_batches?": int, "ckpt_save_optimizer": bool}
+SETTINGS = {"global_batch_size": int, "limit_val_batches?": int, "resume_from_path?": str, "ckpt_save_optimizer": bool}
 RUN = STORAGE | {  # enough to use the model, and to resume
     "settings": SETTINGS | {"lora_dim?": int, "lora_alpha?": float},
     "progress": PROGRESS | {"val_loss?": float},

@@ -75,8 +75,7 @@ class Checkpoints:
             return origin.notes
 
         earlier = origin.checkpoint.index if origin.checkpoint else {}
-        came_from = str(user_path(s.resume_from_path).resolve()) if s.resume_from_path else earlier.get("resumed_from")
-        self.constant |= {"dna": corpus.train.rule.dna, "resumed_from": came_from}
+        self.constant |= {"dna": corpus.train.rule.dna, "resumed_from": self._descent(earlier)}
         unsaved: set[str] = set()
         if s.lora_dim and origin.source:
             unsaved = origin.names
@@ -87,6 +86,13 @@ class Checkpoints:
         slices = state.slices(s.ckpt_save_optimizer, once=True, without=unsaved)
         self.saver = Saver(self.folder, slices, self.grid.host, s.save_top_k)
         return origin.notes
+
+    def _descent(self, earlier: dict[str, Any]) -> str | None:
+        """The --resume-from-path that this folder's run began with."""
+        path = self.s.resume_from_path
+        if directory.published(self.folder):
+            path = earlier.get("resumed_from") or earlier["settings"].get("resume_from_path")
+        return path and str(user_path(path).resolve())
 
     def wait_for_copy(self) -> None:
         if self.saver:

@@ -55,8 +55,9 @@ class Log:
             torch.cuda.reset_peak_memory_stats(grid.device)
         self.trackers: list[TensorBoard | WeightsAndBiases] = []
         if grid.world.rank == 0:
-            self._start_files(step)
-            self._start_trackers(step)
+            logged = step if directory.published(self.folder / "checkpoints") else 0  # else any log is another run's
+            self._start_files(logged)
+            self._start_trackers(logged)
             self._introduce(data_summary)
             for line in origin:
                 self.say(f"from    {line}")
@@ -71,12 +72,11 @@ class Log:
             tracker.close(failed=failure is not None)
 
     def _start_files(self, step: int) -> None:
-        """Drop the steps that will be done again. A run with no checkpoint of its own sets an earlier one's aside."""
+        """Drop the steps that will be done again. At step 0, set an earlier run's aside."""
         metrics, draft = self.folder / "metrics.jsonl", self.folder / ".draft"
         records = read_metrics(metrics) if metrics.exists() else []
-        if records and not directory.published(self.folder / "checkpoints"):
+        if records and not step:
             metrics.rename(next(p for n in count(1) if not (p := self.folder / f"metrics.{n}.jsonl").exists()))
-            records = []
         kept = (json.dumps(record) + "\n" for record in records if record["step"] <= step)
         config = self.folder / "config.yaml"
         if config.exists() and not config.read_bytes().startswith(CONFIG_HEADING.encode()):  # the user's own

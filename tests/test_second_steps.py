@@ -102,16 +102,18 @@ def test_adapters_refuse_a_base_that_differs_in_any_matrix(folder, tmp_path):
         open_source(run)
 
 
-def test_resume_from_path_goes_on_only_with_a_run_that_came_from_there(folder, tmp_path):
+def test_resume_from_path_goes_on_only_with_a_run_that_came_from_there(folder, tmp_path, monkeypatch):
+    continued = []
+    monkeypatch.setattr("run.log.Log._start_trackers", lambda _, step: continued.append(step))
     settings = LLAMA | SMALL | {"data_path": folder / "g.fa", "experiment_dir": tmp_path, "disable_checkpointing": True}
     go(settings | {"max_steps": 6})  # an unrelated run, which leaves only its metrics
     unrelated, settings["disable_checkpointing"] = (tmp_path / "metrics.jsonl").read_text(), False
-    for steps, path in ((5, folder / "a"), (6, None), (7, folder / "b" / ".." / "a"), (8, tmp_path)):
+    for steps, path in ((5, folder / "a"), (6, None), (7, tmp_path), (8, folder / "b" / ".." / "a")):
         go(settings | {"max_steps": steps, "resume_from_path": path})
         with pytest.raises(UserError, match="not known to come from --resume-from-path"):
             go(settings | {"max_steps": 9, "resume_from_path": folder / "b"})
     assert [record["step"] for record in read_metrics(tmp_path)] == [5, 6, 7, 8]
-    assert (tmp_path / "metrics.1.jsonl").read_text() == unrelated
+    assert (tmp_path / "metrics.1.jsonl").read_text() == unrelated and continued == [0, 0, 5, 6, 7]
 
 
 def saved_steps(run):
