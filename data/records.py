@@ -36,8 +36,9 @@ OTHER_FORMATS = {".fastq", ".fq", ".gb", ".gbk", ".gbff", ".fai", ".bin", ".idx"
 FASTA_LETTERS = (string.ascii_letters + "-*.@#").encode()
 STRANGERS_TO_ZERO = bytes(byte if byte in FASTA_LETTERS + b">" else 0 for byte in range(256))
 # Evo2's data has # between contigs, but there only bases follow it.
+COMMENT_REACH = 80  # characters after a # in which anything else marks a comment
 NO_BASE = rf"[^\s>{re.escape(SEQUENCE_BYTES.decode())}]"
-COMMENT = re.compile(rf"#([ \t]+[^\s>]|[^\n>]{{0,79}}?{NO_BASE})[^\n>]{{0,40}}")
+COMMENT = re.compile(rf"#([ \t]+[^\s>]|[^\n>]{{0,{COMMENT_REACH - 1}}}?{NO_BASE})[^\n>]{{0,40}}")
 SAVE_AS = "save it as UTF-8 (if it is compressed, end its name in .gz, .bz2 or .xz)"
 
 
@@ -106,8 +107,8 @@ def fasta_pieces(file: TextIO, path: Path) -> Iterator[Piece]:
     """All records of a block are cleaned in one call: a call for each would cost more than its bases."""
     header = None  # of the record that the last block ended in
     while block := file.read(BLOCK):
-        if "#" in block[-80:]:  # it may start a comment
-            block += file.readline(80)
+        if "#" in block[-COMMENT_REACH:]:  # it may start a comment
+            block += file.readline(COMMENT_REACH)
         if block.rfind(">") > block.rfind("\n"):  # finish the header that the block ends in
             rest = file.readline(LONGEST_HEADER)
             require(len(rest) < LONGEST_HEADER, f"{path} has a header of over a million characters; is it FASTA?")

@@ -74,25 +74,17 @@ class Checkpoints:
         if s.disable_checkpointing:
             return origin.notes
 
-        earlier = origin.checkpoint.index if origin.checkpoint else {}
-        self.constant |= {"dna": corpus.train.rule.dna, "resumed_from": self._descent(earlier)}
+        self.constant |= {"dna": corpus.train.rule.dna, "resumed_from": origin.resumed_from}
         unsaved: set[str] = set()
         if s.lora_dim and origin.source:
-            unsaved = origin.names
-            self.constant["base"] = adapters.point_to(origin.source, unsaved, self.folder, earlier.get("base"))
+            unsaved, checked = origin.names, origin.checkpoint.index["base"] if origin.checkpoint else None
+            self.constant["base"] = adapters.point_to(origin.source, unsaved, self.folder, checked)
             if origin.source.own:
                 with suppress(OSError):  # its own run must not prune it now
                     (origin.source.path / directory.KEEP).touch()
         slices = state.slices(s.ckpt_save_optimizer, once=True, without=unsaved)
         self.saver = Saver(self.folder, slices, self.grid.host, s.save_top_k)
         return origin.notes
-
-    def _descent(self, earlier: dict[str, Any]) -> str | None:
-        """The --resume-from-path that this folder's run began with."""
-        path = self.s.resume_from_path
-        if directory.published(self.folder):
-            path = earlier.get("resumed_from") or earlier["settings"].get("resume_from_path")
-        return path and str(user_path(path).resolve())
 
     def wait_for_copy(self) -> None:
         if self.saver:

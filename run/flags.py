@@ -33,7 +33,7 @@ def read_flags(argv: list[str]) -> dict[str, Any]:
     for title, name, options in _flags():
         if title not in sections:
             sections[title] = parser.add_argument_group(title)
-        sections[title].add_argument(*nemo.SHORT.get(name, ()), flag(name), default=argparse.SUPPRESS, **options)
+        _add(sections[title], name, options)
     return vars(_parse(parser, argv))
 
 
@@ -42,10 +42,13 @@ def parse_with_flags(parser: Parser, argv: list[str]) -> tuple[argparse.Namespac
     own = list(parser._option_string_actions)
     theirs = {name: options for _, name, options in _flags() if flag(name) not in own}
     for name, options in theirs.items():
-        options["help"] = argparse.SUPPRESS
-        parser.add_argument(*nemo.SHORT.get(name, ()), flag(name), default=argparse.SUPPRESS, **options)
+        _add(parser, name, options | {"help": argparse.SUPPRESS})
     arguments = _parse(parser, argv)
     return arguments, {name: vars(arguments).pop(name) for name in theirs if name in arguments}
+
+
+def _add(section: Any, name: str, options: dict[str, Any]) -> None:
+    section.add_argument(*nemo.SHORT.get(name, ()), flag(name), default=argparse.SUPPRESS, **options)
 
 
 def _parse(parser: Parser, argv: list[str]) -> argparse.Namespace:

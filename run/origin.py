@@ -33,6 +33,7 @@ class Origin:
     source: Source | None = None  # gives the weights called `names`; under LoRA, these are never saved
     names: set[str] = field(default_factory=set)
     checkpoint: Checkpoint | None = None  # of a run that resumes: gives all the rest
+    resumed_from: str | None = None  # the --resume-from-path that this folder's run began with, made absolute
 
     def load(self, state: State, data_fingerprint: str) -> None:
         if self.checkpoint:
@@ -49,8 +50,13 @@ class Origin:
 
 
 def choose_origin(s: Settings, tokenizer: str, source: Source | None, has_saved: bool) -> Origin:
-    if source and source.own and has_saved and s.resume_from_path:
-        _require_descent(s, s.resume_from_path, source.own)
+    began_with = _descent(s, source.own.index) if has_saved and source and source.own else s.resume_from_path
+    origin = _start(s, tokenizer, source, has_saved)
+    origin.resumed_from = began_with and str(user_path(began_with).resolve())
+    return origin
+
+
+def _start(s: Settings, tokenizer: str, source: Source | None, has_saved: bool) -> Origin:
     if source and source.own and (has_saved or s.resume_from_path):
         return _resume(s, tokenizer, source, source.own)
     if source and s.resume_from_path:
@@ -62,15 +68,17 @@ def choose_origin(s: Settings, tokenizer: str, source: Source | None, has_saved:
     return Origin(Progress(), [warning] if s.lora_dim or s.freeze else [])
 
 
-def _require_descent(s: Settings, path: str, newest: Checkpoint) -> None:
-    """The same command goes on from the run's own checkpoint; a command that means another run must not."""
-    place = user_path(path).resolve()
-    same = path == newest.index["settings"].get("resume_from_path") or str(place) == newest.index.get("resumed_from")
-    require(
-        same or place.is_relative_to(s.folder.resolve()),
-        f"{s.folder} holds a run that is not known to come from --resume-from-path {path}; choose another "
-        "--experiment-dir or, to go on with that run, leave the flag out",
-    )
+def _descent(s: Settings, index: dict[str, Any]) -> str | None:
+    """Where the folder's run came from. The same command goes on with it; one that means another run must not."""
+    as_typed, absolute = index["settings"].get("resume_from_path"), index.get("resumed_from")
+    if path := s.resume_from_path:
+        place = user_path(path).resolve()
+        require(
+            path == as_typed or str(place) == absolute or place.is_relative_to(s.folder.resolve()),
+            f"{s.folder} holds a run that is not known to come from --resume-from-path {path}; choose another "
+            "--experiment-dir or, to go on with that run, leave the flag out",
+        )
+    return absolute or as_typed
 
 
 def _resume(s: Settings, tokenizer: str, source: Source, checkpoint: Checkpoint) -> Origin:

@@ -31,23 +31,27 @@ def locate(checkpoint: Path, pointer: dict[str, Any]) -> Path:
 
 def borrowed(base: Source, pointer: dict[str, Any]) -> Tensors:
     names = pointer["tensors"]
-    require(
-        base.weights.keys() >= set(names)
-        and all(pointer.get(key) in (crc, None) for key, crc in _checksums(base.weights, names).items()),
-        f"those in {base.path} are not the weights that its adapters were trained on; put the original ones back there",
+    message = (
+        f"those in {base.path} are not the weights that its adapters were trained on; put the original ones back there"
     )
+    require(base.weights.keys() >= set(names), message)
+    found = _checksums(base.weights, names, every_row=pointer.get("row_sums") is not None)
+    require(found.items() <= pointer.items(), message)
     return {name: base.weights[name] for name in names}
 
 
-def _checksums(weights: Tensors, names: list[str]) -> dict[str, int]:
-    """Of the vectors and the first layer; and of every row's bits, summed for speed, which an index may lack."""
+def _checksums(weights: Tensors, names: list[str], every_row: bool = True) -> dict[str, int]:
+    """Of the vectors and the first layer; and of `every_row`'s bits, summed for speed, for which all is read."""
     fingerprint = row_sums = 0
     for name in names:
+        in_fingerprint = len(weights[name].shape) == 1 or name.startswith("layers.0.")
+        if not (in_fingerprint or every_row):
+            continue
         bits = weights[name].load().float().contiguous().numpy().view(np.uint32)
-        if bits.ndim == 1 or name.startswith("layers.0."):
+        if in_fingerprint:
             fingerprint = zlib.crc32(bits.data, fingerprint)
         row_sums = zlib.crc32(bits.sum(-1, np.uint32).tobytes(), row_sums)
-    return {"fingerprint": fingerprint, "row_sums": row_sums}
+    return {"fingerprint": fingerprint} | ({"row_sums": row_sums} if every_row else {})
 
 
 def merge(weights: Tensors, s: FineTuneSettings) -> Tensors:

@@ -1,4 +1,4 @@
-"""One way to open a checkpoint of any format, ours included. Opening reads only the descriptions."""
+"""One way to open a checkpoint of any format, ours included. Opening reads descriptions, and a LoRA run's base."""
 
 import json
 from dataclasses import fields
